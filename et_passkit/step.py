@@ -1,0 +1,31 @@
+"""One pass in its place in a plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from et_passkit.spec import PassSpec, Stage, resolve
+
+
+@dataclass(frozen=True)
+class Step:
+    """A spec, with its stage, the distribution that ships it, and why it stands where it does."""
+
+    spec: PassSpec
+    stage: Stage
+    distribution: str
+    version: str
+    placement: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def owner(self) -> str:
+        return f"{self.distribution} {self.version}".strip()
+
+    def build(self) -> Any:
+        """A fresh pass object, so that no state leaks from one program to the next."""
+        return resolve(self.spec.factory)(**self.spec.options)
