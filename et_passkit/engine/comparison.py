@@ -1,0 +1,181 @@
+"""Find out what a pass changed, whatever it says itself."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from et_passkit.engine import internals
+from et_passkit.engine.ops import spelling, value
+from et_passkit.engine.program import Program, is_real
+from et_passkit.engine.provenance import locate
+from et_passkit.records import Hunk, NodeView
+
+_BOOKKEEPING = frozenset(
+    "val tensor_meta stack_trace nn_module_stack source_fn_stack torch_fn original_aten "
+    "from_node seq_nr debug_handle desc custom example_value unbacked_bindings "
+    "delegation_tag spec quantization_annotation eager_input_vals partitioner_tag".split()
+)
+
+
+def annotations(node: Node) -> dict[str, Any]:
+    """The part of ``node.meta`` that passes put there."""
+    return {key: node.meta[key] for key in sorted(node.meta.keys() - _BOOKKEEPING, key=str)}
+
+
+def same_tensor(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if not (is_real(first) and is_real(second)):
+        return False
+    if (first.dtype, first.shape, first.stride()) != (second.dtype, second.shape, second.stride()):
+        return False
+    if internals.share_memory(first, second):
+        return True
+    return torch.equal(*(t.detach().flatten().view(torch.uint8) for t in (first, second)))
+
+
+def same_program(first: Program, second: Program) -> bool:
+    """Whether two programs have the same nodes, wiring, annotations and weights."""
+    if first.write_backs() != second.write_backs():
+        return False
+    twins: dict[Node, Node] = {}
+    for one, other in itertools.zip_longest(first.nodes(), second.nodes()):
+        if one is None or other is None or _key(one, first) != _key(other, second):
+            return False
+        twins[one] = other
+        if [twins[source] for source in _operands(one)] != _operands(other):
+            return False
+        if _weight_differs(one, first, other, second):
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class Difference:
+    """``pairs`` maps each node after a pass to the same node before it, where there is one."""
+
+    before: Program
+    after: Program
+    pairs: dict[Node, Node]
+
+    @classmethod
+    def between(cls, before: Program, after: Program) -> Difference:
+        """Pair nodes that look the same, by name where that is possible, else in order."""
+        old = {node: _key(node, before) for node in before.nodes()}
+        by_name = {(node.name, key): node for node, key in reversed(old.items())}
+        pairs: dict[Node, Node] = {}
+        renamed = []
+        for node in after.nodes():
+            key = _key(node, after)
+            if twin := by_name.pop((node.name, key), None):
+                pairs[node] = twin
+                del old[twin]
+            else:
+                renamed.append((node, key))
+        waiting: dict[Hashable, deque[Node]] = defaultdict(deque)
+        for node, key in old.items():
+            waiting[key].append(node)
+        pairs |= {node: waiting[key].popleft() for node, key in renamed if waiting[key]}
+        for node, twin in list(pairs.items()):
+            if _weight_differs(twin, before, node, after):
+                del pairs[node]
+                for user in node.users:
+                    pairs.pop(user, None)
+        return cls(before, after, pairs)
+
+    def removed(self) -> list[Node]:
+        kept = set(self.pairs.values())
+        return [node for node in self.before.nodes() if node not in kept]
+
+    def operator_counts(self) -> tuple[dict[str, int], dict[str, int]]:
+        """How many more and how many fewer calls there are of each operator."""
+        old, new = (Counter(map(spelling, _calls(p))) for p in (self.before, self.after))
+        return dict(sorted((new - old).items())), dict(sorted((old - new).items()))
+
+    def hunks(self) -> Iterator[Hunk]:
+        """Runs of changed calls, each side cut at the same unchanged node."""
+        kept = set(self.pairs.values())
+        runs: dict[Node | None, tuple[list[Node], list[Node]]] = {}
+        last = None
+        for node in _calls(self.before):
+            if node in kept:
+                last = node
+            else:
+                runs.setdefault(last, ([], []))[0].append(node)
+        last = None
+        for node in _calls(self.after):
+            if node in self.pairs:
+                last = self.pairs[node]
+            else:
+                runs.setdefault(last, ([], []))[1].append(node)
+        for old, new in runs.values():
+            location = next(filter(None, map(locate, old + new)), None)
+            yield Hunk(tuple(map(_view, old)), tuple(map(_view, new)), location)
+
+
+def _calls(program: Program) -> Iterator[Node]:
+    return (node for node in program.nodes() if node.op == "call_function")
+
+
+def _weight_differs(one: Node, first: Program, other: Node, second: Program) -> bool:
+    if first.state_name(one) is None or not isinstance(first.stored(one), torch.Tensor):
+        return False
+    return not same_tensor(first.stored(one), second.stored(other))
+
+
+def _operands(node: Node) -> list[Node]:
+    found: list[Node] = []
+    torch.fx.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def _key(node: Node, program: Program) -> Hashable:
+    """All that a node is, apart from its name and from which activations it reads."""
+    notes = repr(annotations(node))
+    if node.op == "call_function":
+        operands = literals(node, program.state_name)
+        return node.target, operands, _type(value(node)), node.meta.get("debug_handle"), notes
+    name = program.state_name(node)
+    if name is not None and isinstance(program.stored(node), GraphModule):
+        name = None  # A replay renames the bodies of branches.
+    return node.op, name, literals(node, program.state_name) if node.op == "output" else "", notes
+
+
+def literals(node: Node, describe: Any) -> str:
+    """A node's arguments as text, each operand replaced by ``describe(operand)``."""
+
+    def text(argument: Any) -> str:
+        if isinstance(argument, Node):
+            return f"%{describe(argument) if value(argument) is not None else None}"
+        if isinstance(argument, list | tuple):
+            return f"[{','.join(map(text, argument))}]"
+        return repr(argument)
+
+    return text(node.args) + "".join(f"{key}={text(item)}" for key, item in node.kwargs.items())
+
+
+def _type(result: Any) -> str:
+    if isinstance(result, torch.Tensor):
+        return f"{str(result.dtype).removeprefix('torch.')}{list(result.shape)}"
+    if isinstance(result, list | tuple):
+        return f"({', '.join(map(_type, result))})"
+    return type(result).__name__
+
+
+def _view(node: Node) -> NodeView:
+    def is_literal(argument: Any) -> bool:
+        many = isinstance(argument, list | tuple)
+        return not any(isinstance(item, Node) for item in (argument if many else [argument]))
+
+    details = [str(argument) for argument in node.args if is_literal(argument)]
+    named = node.kwargs | annotations(node)
+    details += [f"{key}={item}" for key, item in named.items() if is_literal(item)]
+    inputs = tuple(source.name for source in node.all_input_nodes)
+    return NodeView(node.name, spelling(node), inputs, _type(value(node)), ", ".join(details))

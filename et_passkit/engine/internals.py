@@ -1,0 +1,181 @@
+"""The one module that touches private names of torch and ExecuTorch."""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from executorch.exir import EdgeCompileConfig
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.pass_manager import ExportedProgramPassManager
+from executorch.exir.program import _program
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature
+from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import bound_sympy
+
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "bound_sympy", "pytree"]
+
+M = TypeVar("M", bound=torch.nn.Module)
+_EDIT_HOOKS = ("_replace_hooks", "_create_node_hooks", "_erase_node_hooks")
+
+
+def aten_op(target: Any) -> OpOverload | None:
+    """The torch operator behind a node's target in either dialect."""
+    if isinstance(target, EdgeOpOverload):
+        return target._op
+    return target if isinstance(target, OpOverload) else None
+
+
+def edge_op(op: OpOverload) -> Any:
+    packet = getattr(getattr(exir_ops.edge, op.namespace), op.overloadpacket.__name__)
+    return getattr(packet, overload_name(op))
+
+
+def is_edge_op(target: Any) -> bool:
+    return isinstance(target, EdgeOpOverload)
+
+
+def overload_name(op: OpOverload) -> str:
+    return op._overloadname
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def called_targets(graph: Graph) -> list[Any]:
+    """Each function that a graph calls, once, without visiting its nodes."""
+    table = graph._find_nodes_lookup_table.table
+    return [target for (kind, target), nodes in table.items() if kind == "call_function" and nodes]
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def copy_module(module: M) -> M:
+    """A module with graphs and containers of its own, and the same tensors.
+
+    No code is generated: call ``recompile`` before running it.
+    """
+    # A GraphModule keeps its generated forward on a class of its own, which __new__ makes.
+    twin = type(module).__new__(type(module))
+    for name, value in vars(module).items():
+        if isinstance(value, dict | set | list):
+            value = [] if name in _EDIT_HOOKS else copy.copy(value)
+        elif isinstance(value, types.MethodType) and value.__self__ is module:
+            value = types.MethodType(value.__func__, twin)
+        vars(twin)[name] = value
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else copy_module(child)
+    if isinstance(module, GraphModule):
+        type(twin).__name__ = type(module).__name__
+        set_graph(twin, _copy_graph(module.graph))  # type: ignore[arg-type]
+    return twin
+
+
+def set_graph(module: GraphModule, graph: Graph) -> None:
+    module._graph = graph
+    graph.owning_module = module
+
+
+def _copy_graph(graph: Graph) -> Graph:
+    twin = Graph()
+    twin._codegen = graph._codegen
+    twins: dict[Node, Node] = {}
+    for node in graph.nodes:
+        twins[node] = twin.node_copy(node, twins.__getitem__)
+        # fx renames what looks like a builtin, such as "input"; the signature keeps the old name.
+        if twins[node].name != node.name:
+            twins[node].name = node.name
+            twin._graph_namespace._used_names.add(node.name)
+    return twin
+
+
+def copy_exported(program: ExportedProgram) -> ExportedProgram:
+    """A program that can be edited without touching the original. The weights are shared."""
+    twin = copy.copy(program)
+    twin._graph_module = copy_module(program.graph_module)
+    signature = program.graph_signature
+    twin._graph_signature = ExportGraphSignature(
+        [replace(spec, arg=copy.copy(spec.arg)) for spec in signature.input_specs],
+        [replace(spec, arg=copy.copy(spec.arg)) for spec in signature.output_specs],
+    )
+    twin._state_dict = dict(program.state_dict)
+    twin._constants = dict(program.constants)
+    twin._range_constraints = dict(program.range_constraints)
+    twin._module_call_graph = [copy.copy(entry) for entry in program.module_call_graph]
+    return twin
+
+
+def own_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries in which a module holds tensors."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def with_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
+    """Put the result of a module pass into its program, as ``transform`` would."""
+    program._graph_signature = _program._get_updated_graph_signature(
+        program.graph_signature, module
+    )
+    program._graph_module = module
+    return program
+
+
+def is_program_pass_manager(graph_pass: object) -> bool:
+    return isinstance(graph_pass, ExportedProgramPassManager)
+
+
+def admit_operators(program: ExportedProgram, ops: Collection[OpOverload]) -> None:
+    """Let the program's own edge verifier accept operators outside Core ATen."""
+    program._verifiers = [
+        _admitting(verifier, frozenset(ops)) if verifier.dialect == "EDGE" else verifier
+        for verifier in program.verifiers
+    ]
+
+
+def _admitting(verifier: Any, ops: frozenset[OpOverload]) -> Any:
+    if ops <= getattr(verifier, "admitted", frozenset()):
+        return verifier
+
+    class Admitting(verifier):
+        dialect = "EDGE"
+        admitted = ops
+
+        def __init__(self) -> None:
+            super().__init__()
+            check: Any = self.check_valid_op  # type: ignore[has-type]
+            self.check_valid_op = lambda op: None if aten_op(op) in ops else check(op)
+
+    return Admitting
+
+
+def admitting_config(base: EdgeCompileConfig, ops: Iterable[OpOverload]) -> EdgeCompileConfig:
+    allowed = list(dict.fromkeys([*base._core_aten_ops_exception_list, *ops]))
+    return replace(base, _core_aten_ops_exception_list=allowed, preserve_ops=[*base.preserve_ops])
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares memory until either side is written."""
+    try:
+        twin = torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # Memory that torch does not own, such as a mapped checkpoint.
+        twin = tensor.detach().clone()
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(twin, tensor.requires_grad)
+    return twin
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors start at one address. ``data_ptr`` would end a `copy_on_write`."""
+    address = torch._C._data_address  # type: ignore[attr-defined]
+    return address(first) == address(second) and first.storage_offset() == second.storage_offset()

@@ -1,0 +1,41 @@
+"""Trace a node back to a line of the user's model."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from et_passkit.records import Location
+
+_FRAME = re.compile(
+    r'File "(?P<file>[^\n]+)", line (?P<line>\d+), in [^\n]*(?:\n {4}(?P<code>.*))?'
+)
+_TORCH = Path(torch.__file__).parent
+
+
+def locate(node: Node) -> Location | None:
+    return _innermost_user_frame(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost_user_frame(stack_trace: str) -> Location | None:
+    frames = [
+        Location(frame["file"], int(frame["line"]), (frame["code"] or "").strip())
+        for frame in _FRAME.finditer(stack_trace)
+        if not frame["file"].startswith("<eval_with_key>")
+    ]
+    users = [frame for frame in frames if not _is_torch(Path(frame.file))]
+    return next(reversed(users or frames), None)
+
+
+def _is_torch(file: Path) -> bool:
+    # A saved program may come from another installation.
+    return (
+        file.is_relative_to(_TORCH)
+        or file.parts[:1] == ("torch",)
+        or ("site-packages/torch/" in file.as_posix())
+    )

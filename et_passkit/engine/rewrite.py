@@ -1,0 +1,136 @@
+"""The two kinds of pass that the engine runs in place: `Rewrite` and `GraphPass`."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import ClassVar, Generic, TypeVar
+
+from torch.fx import Node
+
+from et_passkit.engine import internals, values
+from et_passkit.engine.editor import Editor
+from et_passkit.engine.ops import spelling
+from et_passkit.engine.program import Program
+from et_passkit.engine.provenance import locate
+from et_passkit.errors import PasskitError
+from et_passkit.records import Remark
+
+Match = TypeVar("Match")
+_MOST_SWEEPS = 100
+
+
+class Refusal(Exception):
+    """A near match is left alone. The message is the reason, and becomes a remark."""
+
+
+def require(condition: object, reason: str) -> None:
+    """Refuse the match unless the condition holds. ``reason`` says what is wrong."""
+    if not condition:
+        raise Refusal(reason)
+
+
+class Draft:
+    """The program that a pass works on. It is copied when the pass first wants to change it."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = self._original = program
+        self.rewrites = 0
+        self.remarks: list[Remark] = []
+
+    def open(self) -> bool:
+        """Make `program` a private copy. True if it was made now: older nodes are not its own."""
+        if self.program is not self._original:
+            return False
+        self.program = self._original._fork()
+        return True
+
+    def editor(self, node: Node) -> Editor:
+        """An editor that adds nodes before ``node``. Call `open` first."""
+        assert self.program is not self._original, "call open() first"
+        return Editor(self.program, node, self._mode)
+
+    def remark(self, node: Node, text: str) -> None:
+        self.remarks.append(Remark(node.name, spelling(node), text, locate(node)))
+
+    @functools.cached_property
+    def _mode(self) -> internals.FakeTensorMode:
+        return values.fake_mode(self.program)
+
+
+class GraphPass(ABC):
+    """A pass that needs to see the whole graph at once."""
+
+    @abstractmethod
+    def run(self, draft: Draft) -> None:
+        """Change ``draft.program`` after ``draft.open()``, and count in ``draft.rewrites``."""
+
+
+class Rewrite(GraphPass, Generic[Match]):
+    """A local rewrite in three parts. It is applied in every graph until nothing matches.
+
+    Attributes:
+        anchors: The `op_name`s at which a match can start.
+        verb: Completes remarks, as in "conv2d at model.py:41 not *fused*".
+    """
+
+    anchors: ClassVar[Collection[str]]
+    verb: ClassVar[str] = "rewritten"
+
+    @abstractmethod
+    def match(self, node: Node, program: Program) -> Match | None:
+        """What was found at an anchor, or None if it is not this pattern."""
+
+    def check(self, match: Match, program: Program) -> None:
+        """`require` each condition under which the replacement is right and worthwhile."""
+
+    @abstractmethod
+    def replace(self, match: Match, edit: Editor) -> None:
+        """Build the replacement. ``edit`` adds nodes just before the anchor."""
+
+    def run(self, draft: Draft) -> None:
+        for _ in range(_MOST_SWEEPS):
+            draft.remarks.clear()
+            if not self._sweep(draft):
+                return
+        raise PasskitError(
+            f"it still matches after {_MOST_SWEEPS} sweeps; match() must not accept what "
+            "replace() builds"
+        )
+
+    def _sweep(self, draft: Draft) -> bool:
+        """Visit each anchor once. True if another sweep is needed."""
+        done = draft.rewrites
+        for node in draft.program.find(self.anchors):
+            if internals.is_erased(node) or (match := self._accept(node, draft)) is None:
+                continue
+            if draft.open():
+                return True
+            self.replace(match, draft.editor(node))
+            draft.rewrites += 1
+        return draft.rewrites > done
+
+    def _accept(self, node: Node, draft: Draft) -> Match | None:
+        try:
+            match = self.match(node, draft.program)
+            if match is not None:
+                require(not _is_autocast(node, draft.program), "it is under autocast")
+                self.check(match, draft.program)
+        except Refusal as refusal:
+            draft.remark(node, f"not {self.verb}: {refusal}")
+            return None
+        return match
+
+
+def _is_autocast(node: Node, program: Program) -> bool:
+    """There the dtypes that run are not those that the operators would give elsewhere."""
+    if node.graph is program.graph:
+        return False
+    regions = (
+        getattr(region.graph.owning_module, str(source.target))
+        for region in program.find({"wrap_with_autocast"})
+        for source in region.all_input_nodes
+        if source.op == "get_attr" and "val" not in source.meta
+    )
+    return any(node.graph.owning_module in body.modules() for body in regions)

@@ -1,0 +1,88 @@
+"""Compute ``meta["val"]`` for single nodes, so that nothing has to replay a whole graph."""
+
+from __future__ import annotations
+
+import heapq
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from et_passkit.engine.internals import FakeTensor, FakeTensorMode, pytree
+from et_passkit.engine.ops import op_name, value
+from et_passkit.engine.program import Program
+from et_passkit.engine.sizes import same_layout
+from et_passkit.errors import PasskitError
+
+
+def fake_mode(program: Program) -> FakeTensorMode:
+    """The mode of the program's activations, which knows its symbols."""
+    found = (
+        leaf for node in reversed(program.graph.nodes) for leaf in pytree.tree_leaves(value(node))
+    )
+    fake = next((leaf for leaf in found if isinstance(leaf, FakeTensor)), None)
+    return FakeTensorMode(shape_env=ShapeEnv()) if fake is None else fake.fake_mode
+
+
+def fake_like(tensor: Any, mode: FakeTensorMode) -> Any:
+    """A tensor's stand-in under a mode. Anything else is passed through."""
+    if not isinstance(tensor, torch.Tensor) or getattr(tensor, "fake_mode", None) is mode:
+        return tensor
+    with mode:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+
+def infer(node: Node, mode: FakeTensorMode, assumed: dict[Node, Any] | None = None) -> Any:
+    """What a call gives for its operands' values, some of which may be ``assumed`` instead."""
+
+    def read(source: Node) -> Any:
+        known = assumed[source] if assumed and source in assumed else value(source)
+        return pytree.tree_map(lambda leaf: fake_like(leaf, mode), known)
+
+    args, kwargs = map_arg((node.args, node.kwargs), read)
+    with mode, torch.no_grad():
+        return node.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+
+
+def restride(node: Node, tensor: FakeTensor) -> dict[Node, Any] | None:
+    """The values that would change if a node's result lay in memory as ``tensor`` does.
+
+    None if the change would reach an output, a branch or an operator that reads strides.
+    """
+    changed: dict[Node, Any] = {node: tensor}
+    pending, queued = sorted(node.users), set(node.users)
+    while pending:
+        user = heapq.heappop(pending)
+        reads_strides = op_name(user) in ("as_strided", "sym_stride")
+        if (
+            user.op == "output"
+            or reads_strides
+            or any(value(n) is None for n in user.all_input_nodes)
+        ):
+            return None
+        result = infer(user, tensor.fake_mode, changed)
+        pairs = zip(pytree.tree_leaves(result), pytree.tree_leaves(value(user)), strict=False)
+        if any(isinstance(old, torch.Tensor) and not same_layout(new, old) for new, old in pairs):
+            changed[user] = result
+            for later in user.users.keys() - queued:
+                queued.add(later)
+                heapq.heappush(pending, later)
+    del changed[node]
+    return changed
+
+
+def fill_missing(program: Program) -> None:
+    """Give values to the nodes that lack one, as those do that ``convert_pt2e`` adds."""
+    missing = [node for node in program.graph.nodes if "val" not in node.meta]
+    if any(node.op == "placeholder" and node.users for node in missing):
+        raise PasskitError(
+            "This GraphModule records no shapes. Capture the model with "
+            "torch.export.export(model, inputs).module(check_guards=False)."
+        )
+    mode = fake_mode(program)
+    for node in missing:
+        if node.op == "get_attr" and isinstance(stored := program.stored(node), torch.Tensor):
+            node.meta["val"] = fake_like(stored, mode)
+        elif node.op == "call_function" and all("val" in n.meta for n in node.all_input_nodes):
+            node.meta["val"] = infer(node, mode)
