@@ -1,0 +1,1 @@
+"""Check a pass by running the program before and after it."""

@@ -1,0 +1,67 @@
+"""Trace a wrong result back to the first node that differs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from et_passkit.engine.comparison import Difference
+from et_passkit.engine.provenance import locate
+from et_passkit.verification.interpreter import Hook, Interpreter
+from et_passkit.verification.samples import Sample
+from et_passkit.verification.tolerance import excess, rounding_allowance
+
+
+def first_difference(
+    difference: Difference, hooks: Sequence[Hook], sample: Sample, wrong: Node, exact: bool
+) -> tuple[Node, str]:
+    """The earliest node on a path of differing values that ends at ``wrong``, and by how much."""
+    old, new = (
+        _values(program, hooks, sample) for program in (difference.before, difference.after)
+    )
+    stand_ins: dict[Any, list[Node]] = {}
+    for node in difference.removed():
+        stand_ins.setdefault(_origin(node), []).append(node)
+
+    def deviation(node: Node) -> str | None:
+        """None if the node has no counterpart, and "" if it agrees with one."""
+        paired = difference.pairs.get(node)
+        twins = [paired] if paired else stand_ins.get(_origin(node), [])
+        pairs = [(old[twin], new[node]) for twin in twins if twin in old and node in new]
+        found = [
+            excess(a, b, 0 if exact else rounding_allowance(a, node))
+            for a, b in pairs
+            if (a.shape, a.dtype) == (b.shape, b.dtype)
+        ]
+        return None if not found else str(found[-1]) if all(found) else ""
+
+    first, amount = wrong, deviation(wrong) or ""
+    pending, seen = [wrong], {wrong}
+    while pending:
+        for source in pending.pop().all_input_nodes:
+            if source not in seen and (found := deviation(source)) != "":
+                seen.add(source)
+                pending.append(source)
+                if found and source < first:
+                    first, amount = source, found
+    return first, amount
+
+
+def _origin(node: Node) -> Any:
+    """A replacement inherits this from what it replaced."""
+    return node.meta.get("debug_handle") or locate(node)
+
+
+def _values(program: Any, hooks: Sequence[Hook], sample: Sample) -> dict[Node, torch.Tensor]:
+    found: dict[Node, torch.Tensor] = {}
+
+    def record(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
+        if isinstance(result, torch.Tensor) and node not in found:
+            found[node] = result.clone()
+        return result
+
+    Interpreter(program, [*hooks, record]).trace(sample)
+    return found
