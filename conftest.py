@@ -1,0 +1,6 @@
+import os
+
+# Without this, ExecuTorch's Qualcomm backend tries to download an SDK.
+os.environ.setdefault("QNN_SDK_ROOT", "")
+# The models are tiny, and the test workers already use every core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")

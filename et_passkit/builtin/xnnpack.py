@@ -1,0 +1,23 @@
+"""The ``xnnpack`` target: ExecuTorch's CPU backend, which every installation has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from et_passkit import Context, Target, hookimpl
+
+
+@hookimpl
+def declare_target(context: Context) -> Target:
+    return Target(
+        partitioners=[
+            "executorch.backends.xnnpack.partition.xnnpack_partitioner.XnnpackPartitioner"
+        ],
+        toolchain="et_passkit.builtin.xnnpack_toolchain:Xnnpack",
+    )
+
+
+@hookimpl
+def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
+    # XNNPACK folds batch norm itself, but crashes on a grouped transposed convolution.
+    return {"core.fold_batch_norm": {}}

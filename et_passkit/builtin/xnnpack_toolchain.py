@@ -1,0 +1,24 @@
+"""XNNPACK's stock partitioner and quantizer."""
+
+from __future__ import annotations
+
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+    XNNPACKQuantizer,
+    get_symmetric_quantization_config,
+)
+from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
+from executorch.exir import EdgeCompileConfig
+
+from et_passkit.toolchain import Toolchain
+
+
+class Xnnpack(Toolchain):
+    def partitioner(self, quantized: bool) -> XnnpackPartitioner:
+        return XnnpackPartitioner()
+
+    def quantizer(self) -> XNNPACKQuantizer:
+        return XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
+
+    def compile_config(self) -> EdgeCompileConfig:
+        return get_xnnpack_edge_compile_config()

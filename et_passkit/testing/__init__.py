@@ -1,0 +1,18 @@
+"""The test kit for people who write passes. It needs the extra ``et-passkit[testing]``."""
+
+from et_passkit.testing.assertions import Outcome, assert_pass, plan_of
+from et_passkit.testing.cases import Case, trained
+from et_passkit.testing.corpus import CORPUS, fake_quantize
+from et_passkit.testing.running import assert_same_meaning, on_runtime
+
+__all__ = [
+    "CORPUS",
+    "Case",
+    "Outcome",
+    "assert_pass",
+    "assert_same_meaning",
+    "fake_quantize",
+    "on_runtime",
+    "plan_of",
+    "trained",
+]

@@ -1,0 +1,119 @@
+"""One assertion for one pass on one model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from executorch.exir import to_edge
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from et_passkit.catalog import Catalog
+from et_passkit.engine.program import Program
+from et_passkit.errors import PassError
+from et_passkit.ordering import order
+from et_passkit.planning import Plan, Settings, plan
+from et_passkit.records import PassRecord
+from et_passkit.report import Report
+from et_passkit.spec import Context, PassSpec, Scope, Stage, Target
+from et_passkit.step import Step
+from et_passkit.testing.running import assert_same_meaning
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The program after a pass, and the pass's record."""
+
+    program: ExportedProgram
+    record: PassRecord
+
+    def find(self, *names: str) -> list[Node]:
+        """The nodes with these operator names (see `op_name`), branches included."""
+        return Program(self.program).find(names)
+
+    @property
+    def remarks(self) -> str:
+        return "\n".join(map(str, self.record.remarks))
+
+
+def plan_of(*specs: PassSpec, stage: Stage = "post_quant", **settings: Any) -> Plan:
+    """A plan of passes that need not be installed.
+
+    ``settings`` are `plan`'s ``verify``, ``on_failure``, ``reproducers`` and ``observers``.
+    """
+    steps = tuple(Step(spec, stage, "this test", "") for spec in specs)
+    found = Catalog(Context(specs[0].namespace), Target(), steps, ())
+    return Plan(found, Settings(**settings), tuple(order(steps)))
+
+
+def assert_pass(
+    name: str | PassSpec,
+    model: torch.nn.Module,
+    inputs: Sequence[Any],
+    *,
+    fires: bool | None = True,
+    target: str | None = None,
+    stage: Stage | None = None,
+    scope: Scope = "program",
+    options: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    on_runtime: bool = True,
+) -> Outcome:
+    """Assert that a pass fires or not, is idempotent, and keeps a model's meaning.
+
+    The meaning is checked by verification, then against the eager model, both as a module and on
+    ExecuTorch's runtime. In delegate scope only verification knows what annotations mean.
+
+    Args:
+        name: An installed pass, or a spec.
+        fires: Whether the pass must change the graph. None accepts both.
+        target: Whose plan supplies the chip and options. By default the pass's namespace.
+        stage: For a pass that is in several. By default its last.
+    """
+    __tracebackhide__ = True
+    alone = _alone(name, target, stage, options)
+    (step,) = alone.steps
+    exported = torch.export.export(model, tuple(inputs), dynamic_shapes=dynamic_shapes)
+    try:
+        if step.stage == "pre_quant":
+            program = alone.pre_quant(exported)
+            alone.pre_quant(program)
+            edge = to_edge(program) if on_runtime else None
+        elif scope == "delegate":
+            program, edge = alone.preprocess(to_edge(exported).exported_program()), None
+            alone.preprocess(program)
+        else:
+            edge = alone.transform(to_edge(exported))
+            program = edge.exported_program()
+            alone.edge_passes()[0](program)
+    except PassError as error:
+        raise AssertionError(str(error)) from error
+
+    first, second = alone.report.passes
+    outcome = Outcome(program, first)
+    if fires is not None and first.changed != fires:
+        evidence = first.diff if first.changed else outcome.remarks
+        raise AssertionError(f"{step.name} {'did not fire' if fires else 'fired'}\n{evidence}")
+    if second.changed:
+        raise AssertionError(f"{step.name} changes its own result again\n{second.diff}")
+    if first.verdict.status == "unchecked":
+        raise AssertionError(f"{step.name} could not be checked: {first.verdict.detail}")
+    if scope == "program":
+        assert_same_meaning(model, program, inputs)
+    if edge is not None and on_runtime:
+        assert_same_meaning(model, edge, inputs)
+    return outcome
+
+
+def _alone(name: str | PassSpec, target: str | None, stage: Stage | None, options: Any) -> Plan:
+    if isinstance(name, PassSpec):
+        spec = replace(name, options={**name.options, **(options or {})})
+        return plan_of(spec, stage=stage or "post_quant")
+    found = plan(target or name.partition(".")[0], only=[name], options={name: options or {}})
+    steps = tuple(step for step in found.steps if stage in (None, step.stage))
+    if not steps:
+        raise AssertionError(f"{name} is not in the stage {stage}")
+    return replace(found, steps=steps[-1:], report=Report())
