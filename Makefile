@@ -1,0 +1,51 @@
+# Needs Python 3.11 or later, and make. Everything is installed under this folder.
+PYTHON ?= python3
+VENV ?= .venv
+STACK ?= executorch[ethos-u]==1.6.0 torchvision
+TESTS ?=
+
+BIN := $(VENV)/bin
+PACKAGES := . plugins/arm plugins/samsung plugins/qualcomm examples/backend
+
+# Qualcomm's HTP compiler and emulator exist for x86-64 Linux only. Their licence forbids
+# redistribution, so they are fetched for tests and never become a dependency.
+ifeq ($(shell uname -sm),Linux x86_64)
+QNN := $(abspath .qnn)
+QNN_READY := .qnn/lib
+WITH_QNN := QNN_SDK_ROOT="$(QNN)" LD_LIBRARY_PATH="$(QNN)/lib/x86_64-linux-clang:$$LD_LIBRARY_PATH"
+endif
+
+.PHONY: demo test test-1.5.1 lint bench setup
+
+demo: $(VENV)/ready
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/ready $(QNN_READY)
+	$(WITH_QNN) $(BIN)/python -m pytest -q -n 2 $(TESTS)
+
+test-1.5.1:
+	$(MAKE) test VENV=.venv-1.5.1 TESTS="-m 'not main_version' $(TESTS)" \
+		STACK="executorch[ethos-u]==1.5.1 torch==2.14.1 torchvision==0.29.1"
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# make bench NAME=ethos_u ARGS="--models vit"
+bench: $(VENV)/ready $(QNN_READY)
+	$(WITH_QNN) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+
+setup: $(VENV)/ready
+
+$(VENV)/ready: $(addsuffix /pyproject.toml,$(PACKAGES))
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --group dev \
+		$(foreach package,$(STACK),'$(package)') \
+		$(addprefix --editable ,$(PACKAGES))
+	touch $@
+
+.qnn/lib: | $(VENV)/ready
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .qnn onnxruntime-qnn==2.7.0
+	mkdir -p $@ && ln -s ../onnxruntime_qnn $@/x86_64-linux-clang

@@ -1,0 +1,1 @@
+"""Run each module with ``python -m benchmarks.NAME``; docs/benchmarks.md has the figures."""

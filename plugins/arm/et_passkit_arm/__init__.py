@@ -1,0 +1,48 @@
+"""et-passkit's plugin for Arm Ethos-U and other TOSA backends."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from et_passkit import Context, PassSpec, Target, hookimpl
+
+_MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+
+
+@hookimpl
+def declare_target(context: Context) -> Target:
+    return Target(
+        chips=[f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes],
+        partitioners=["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"],
+        chip_of=_chip_of,
+        toolchain="et_passkit_arm.toolchain:EthosU",
+        missing=_missing,
+    )
+
+
+@hookimpl
+def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
+    return {"core.remove_redundant_ops": {"backend_chooses_layout": True}}
+
+
+@hookimpl
+def post_quant_passes(context: Context) -> list[PassSpec]:
+    return [
+        PassSpec(
+            "arm.sum_keepdim",
+            "et_passkit_arm.sum_keepdim:SumKeepdim",
+            after=["core.remove_redundant_ops"],
+            summary="Keep the rank in sums, as TOSA does, then squeeze",
+        )
+    ]
+
+
+def _chip_of(partitioner: Any) -> str | None:
+    return getattr(getattr(partitioner, "compile_spec", None), "target", None)
+
+
+def _missing() -> str | None:
+    if importlib.util.find_spec("ethosu") is None:
+        return "Vela is not installed. Install et-passkit-arm with its extra, [ethos-u]."
+    return None
