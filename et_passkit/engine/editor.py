@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from et_passkit.engine import aliasing, internals, values
 from et_passkit.engine.internals import FakeTensorMode, OpOverload
-from et_passkit.engine.ops import arguments, op_name, shape, users, value
+from et_passkit.engine.ops import arguments, by_schema, op_name, shape, users, value
 from et_passkit.engine.program import Program
 from et_passkit.engine.quantization import Grid
 from et_passkit.engine.sizes import expression, is_static
@@ -41,18 +41,8 @@ class Editor:
 
     def call_like(self, node: Node, **changes: Any) -> Node:
         """Call a node's operator again, with some `arguments` changed."""
-        op = internals.aten_op(node.target)
-        assert op is not None and changes.keys() <= arguments(node).keys()
-        given = zip(
-            internals.schema(op).arguments, (arguments(node) | changes).values(), strict=True
-        )
-        args, kwargs = [], {}
-        for parameter, argument in given:
-            if not parameter.kwarg_only:
-                args.append(argument)
-            elif argument != parameter.default_value:
-                kwargs[parameter.name] = argument
-        return self._add(node.target, tuple(args), kwargs, node)
+        assert changes.keys() <= arguments(node).keys()
+        return self._add(node.target, *by_schema(node, arguments(node) | changes), node)
 
     def item(self, node: Node, index: int) -> Node:
         """One result of an operator that has several."""
@@ -132,6 +122,8 @@ class Editor:
         graph = self._anchor.graph
         with graph.inserting_before(self._anchor):
             node = graph.call_function(target, args, kwargs)
+        if origin.op == "output":  # It has no source line; what is being returned has.
+            origin = next(iter(node.all_input_nodes), origin)
         keys = _PROVENANCE + (_OPERATOR_ORIGIN if op_name(node) == op_name(origin) else ())
         node.meta = {key: origin.meta[key] for key in keys if key in origin.meta}
         node.meta["val"] = values.infer(node, self._mode)

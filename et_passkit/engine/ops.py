@@ -42,6 +42,8 @@ _SPELLINGS = {
 _NAMES = {spelling: name for name, many in _SPELLINGS.items() for spelling in many.split()}
 _OUR_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
 
+STORAGE_TRANSPOSE = "storage_transpose"
+"""The key of ``node.meta`` that marks a copy which changes a tensor's storage order."""
 RESHAPES = frozenset({"view", "flatten", "unflatten", "squeeze", "unsqueeze"})
 """Operators that keep the row-major sequence of elements."""
 MOVEMENTS = RESHAPES | {
@@ -95,6 +97,19 @@ def arguments(node: Node) -> dict[str, Any]:
         given = position < len(node.args)
         found[key] = node.args[position] if given else node.kwargs.get(name, default)
     return found
+
+
+def by_schema(node: Node, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inverse of `arguments`: positional and keyword arguments for a node's operator."""
+    op = internals.aten_op(node.target)
+    assert op is not None
+    args, kwargs = [], {}
+    for parameter, argument in zip(internals.schema(op).arguments, named.values(), strict=True):
+        if not parameter.kwarg_only:
+            args.append(argument)
+        elif argument != parameter.default_value:
+            kwargs[parameter.name] = argument
+    return tuple(args), kwargs
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from et_passkit.engine import (
     users,
     value,
 )
+from et_passkit.engine.ops import STORAGE_TRANSPOSE
 from et_passkit.engine.sizes import same_layout
 from et_passkit.engine.values import restride
 
@@ -53,6 +54,7 @@ class RemoveRedundantOps(Rewrite[Copy]):
         old, new = value(source), value(node)
         if (old.dtype, old.device, old.layout) != (new.dtype, new.device, new.layout):
             return None
+        require(STORAGE_TRANSPOSE not in node.meta, "it changes the storage order")
         restrided: dict[Node, Any] | None = {}
         if not same_layout(old, new):
             if not (self.backend_chooses_layout and program.scope == "delegate"):

@@ -38,6 +38,28 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
     ]
 
 
+@hookimpl
+def annotate_layout(context: Context) -> list[PassSpec]:
+    return [
+        PassSpec(
+            "arm.annotate_channels_last",
+            "et_passkit_arm.layout:annotate_channels_last",
+            summary="Record each tensor's storage order in tosa_dim_order",
+            options={"free_boundary": False},
+            meaning="et_passkit_arm.layout:meaning",
+        ),
+        PassSpec(
+            "arm.channels_last_io",
+            "et_passkit.layout:ChannelsLastBoundary",
+            before=["arm.annotate_channels_last"],
+            summary="Make 4-D inputs and outputs channels-last",
+            default=False,
+            scopes=["program"],
+            changes_interface=True,
+        ),
+    ]
+
+
 def _chip_of(partitioner: Any) -> str | None:
     return getattr(getattr(partitioner, "compile_spec", None), "target", None)
 
