@@ -5,7 +5,7 @@ STACK ?= executorch[ethos-u]==1.6.0 torchvision
 TESTS ?=
 
 BIN := $(VENV)/bin
-PACKAGES := . plugins/arm plugins/samsung plugins/qualcomm examples/backend
+PACKAGES := . plugins/arm plugins/samsung plugins/qualcomm
 
 # Qualcomm's HTP compiler and emulator exist for x86-64 Linux only. Their licence forbids
 # redistribution, so they are fetched for tests and never become a dependency.

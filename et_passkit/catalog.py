@@ -24,6 +24,10 @@ class Catalog:
     steps: tuple[Step, ...]
     faults: tuple[str, ...]
 
+    def require_toolchain(self) -> None:
+        if lacking := self.target.missing():
+            raise PasskitError(f"Cannot lower for {self.context.target}: {lacking}")
+
 
 def catalog(target: str | Any) -> Catalog:
     plugins = discover()
@@ -108,13 +112,15 @@ def _declaration(owners: list[Plugin]) -> Target:
 
 
 def _find_chip(context: Context, target: Target) -> str | None:
-    """The chip as its plugin spells it. A plugin that lists none takes any."""
+    """The chip as its plugin spells it."""
     assert context.chip is not None
     spellings = {canonical(chip).replace("_", "-"): chip for chip in target.chips}
     if chip := spellings.get(context.chip.replace("_", "-")):
         return chip
-    if not target.chips or context.partitioner is not None:
+    if context.partitioner is not None:  # The vendor's own code has accepted it.
         return context.chip
+    if not target.chips:
+        raise PasskitError(f"{context.target} has no chips. Leave out ':{context.chip}'.")
     raise PasskitError(
         f"{context.target} has no chip {context.chip!r}.{did_you_mean(context.chip, target.chips)}"
         f" Its chips are {', '.join(target.chips)}."

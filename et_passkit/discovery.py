@@ -12,7 +12,7 @@ import pluggy
 from packaging.specifiers import SpecifierSet
 
 from et_passkit import hookspecs
-from et_passkit.errors import PasskitError, did_you_mean, one_line
+from et_passkit.errors import PasskitError, describe, did_you_mean
 from et_passkit.spec import CORE, Context, PassSpec, Stage, Target, canonical
 
 HOST = "et-passkit"
@@ -53,12 +53,12 @@ class Plugin:
 
     def _call(self, hook: str, context: Context, convert: Any) -> Any:
         if isinstance(self._manager, Exception):
-            raise self._fault(_describe(self._manager)) from self._manager
+            raise self._fault(describe(self._manager)) from self._manager
         try:
             results = getattr(self._manager.hook, hook)(context=context)
             return convert(results[0]) if results else None
         except Exception as error:
-            raise self._fault(f"its hook {hook} failed: {_describe(error)}") from error
+            raise self._fault(f"its hook {hook} failed: {describe(error)}") from error
 
     def _fault(self, cause: str) -> PasskitError:
         return PasskitError(
@@ -69,11 +69,11 @@ class Plugin:
 
 def discover() -> list[Plugin]:
     """Every plugin in the entry-point group, in an order that ignores installation order."""
-    plugins = map(_load, importlib_metadata.entry_points(group=hookspecs.PROJECT))
+    plugins = map(load, importlib_metadata.entry_points(group=hookspecs.PROJECT))
     return sorted(plugins, key=lambda plugin: (plugin.name, plugin.distribution))
 
 
-def _load(entry: importlib_metadata.EntryPoint) -> Plugin:
+def load(entry: importlib_metadata.EntryPoint) -> Plugin:
     assert entry.dist is not None
     metadata = entry.dist.metadata
     identity = canonical(entry.name), metadata["Name"], metadata["Version"]
@@ -123,7 +123,3 @@ def _as_target(result: Any) -> Target:
     if not isinstance(result, Target):
         raise PasskitError(f"it gave {result!r} instead of a Target")
     return result
-
-
-def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, PasskitError) else one_line(error)

@@ -19,6 +19,7 @@ from et_passkit.errors import PasskitError
 from et_passkit.planning import EDGE_STAGES, Inputs, Plan
 from et_passkit.runner import Runner
 from et_passkit.spec import Stage
+from et_passkit.step import Step
 
 
 class EdgePasses(ExportedProgramPassBase):
@@ -47,14 +48,17 @@ def pre_quant(plan: Plan, captured: Any, inputs: Inputs) -> Any:
             "pre_quant takes an ATen graph, and this one is in the edge dialect. "
             "Call it before to_edge, or use transform."
         )
-    steps = plan._select(["pre_quant"])
-    if not given.is_quantized:
-        return _private(Runner(plan, given, inputs).run(steps), given)
-    # A pass that also runs on edge graphs knows about q/dq nodes; no other has promised to.
-    versed = {step.name for step in (*plan.steps, *plan.off) if step.stage in EDGE_STAGES}
-    result = Runner(plan, given, inputs).run([step for step in steps if step.name in versed])
-    late.warn_about_missed_passes(plan, result, steps)
+    result = Runner(plan, given, inputs).run(pre_quant_steps(plan, given))
+    if given.is_quantized:
+        late.warn_about_missed_passes(plan, result, plan._select(["pre_quant"]))
     return _private(result, given)
+
+
+def pre_quant_steps(plan: Plan, program: Program) -> list[Step]:
+    """On a quantized graph, only the passes that run on edge too: no other knows about q/dq."""
+    steps = plan._select(["pre_quant"])
+    versed = {step.name for step in (*plan.steps, *plan.off) if step.stage in EDGE_STAGES}
+    return [step for step in steps if step.name in versed] if program.is_quantized else steps
 
 
 def compile_config(plan: Plan, base: EdgeCompileConfig | None) -> EdgeCompileConfig:

@@ -42,3 +42,8 @@ def one_line(error: BaseException) -> str:
     """The type and first line of an exception; torch's messages run to pages."""
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors whole, since they were written for the user; any other in one line."""
+    return str(error) if isinstance(error, PasskitError) else one_line(error)

@@ -84,8 +84,8 @@ def measure(
     model: torch.nn.Module | ExportedProgram, inputs: Any, target: Any, **options: Any
 ) -> tuple[EdgeProgramManager, Cost]:
     """`lower`, and what the result costs. With ``only=[]`` this measures the stock flow."""
-    own = {name: options.pop(name) for name in lower.__kwdefaults__ or () if name in options}
-    plan = as_plan(target, options)
+    own, plan_options = split_options(options)
+    plan = as_plan(target, plan_options)
     edge, estimate = toolchain_of(plan).estimate(
         functools.partial(lower, model, inputs, plan, **own)
     )
@@ -98,6 +98,12 @@ def measure(
     return edge, plan.report.cost
 
 
+def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Keyword arguments as those that are `lower`'s own, and those that are `plan`'s."""
+    own = {name: options[name] for name in lower.__kwdefaults__ or () if name in options}
+    return own, {name: option for name, option in options.items() if name not in own}
+
+
 def as_plan(target: Any, options: dict[str, Any]) -> Plan:
     if not isinstance(target, Plan):
         return (not options and own_plan(target)) or planning.plan(unwrapped(target), **options)
@@ -107,10 +113,8 @@ def as_plan(target: Any, options: dict[str, Any]) -> Plan:
 
 
 def toolchain_of(plan: Plan) -> Toolchain:
-    declared = plan._catalog.target
-    if lacking := declared.missing():
-        raise PasskitError(f"Cannot lower for {plan.target}: {lacking}")
-    return resolve(declared.toolchain)(plan.context)
+    plan._catalog.require_toolchain()
+    return resolve(plan._catalog.target.toolchain)(plan.context)
 
 
 def capture(model: Any, inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Call]:
@@ -122,7 +126,7 @@ def capture(model: Any, inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgr
             )
         if inputs is None and model.example_inputs is None:
             raise PasskitError("The program holds no example inputs. Pass some as inputs.")
-        return model, model.example_inputs if inputs is None else as_call(inputs)
+        return model, Call(*model.example_inputs) if inputs is None else as_call(inputs)
     if not isinstance(model, torch.nn.Module):
         raise PasskitError(
             f"The model is a {type(model).__name__}. Give a torch.nn.Module or an ExportedProgram."

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from et_passkit.engine import internals
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program
-from et_passkit.engine.sizes import expression, is_static
+from et_passkit.engine.values import dynamic_shapes_of
 from et_passkit.errors import PasskitError
 from et_passkit.verification.samples import misfit
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def quantize(
@@ -38,8 +41,9 @@ def quantize(
             observed(*_copied(args), **_copied(kwargs))
     converted = convert_pt2e(observed)
     _set_copies(converted, {n: t for n, t in initial.items() if n in _mutated_state(converted)})
-    shapes = _dynamic_shapes(program, example) if dynamic_shapes is None else dynamic_shapes
-    return torch.export.export(converted, *example, dynamic_shapes=shapes)
+    if dynamic_shapes is None:
+        dynamic_shapes = dynamic_shapes_of(Program(program), pytree.tree_leaves(example))
+    return torch.export.export(converted, *example, dynamic_shapes=dynamic_shapes)
 
 
 def _mutated_state(module: torch.fx.GraphModule) -> frozenset[str]:
@@ -81,25 +85,8 @@ def _calls(
 
 def as_call(inputs: Any) -> Call:
     """Positional inputs, one input alone, or a dictionary of keyword inputs."""
-    if isinstance(inputs, dict):
-        return (), inputs
-    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
-
-
-def _dynamic_shapes(program: ExportedProgram, example: Call) -> Any:
-    """The dynamic sizes of an exported program, said again for the export after quantization."""
-
-    def dim(size: Any) -> Any:
-        limits = internals.bound_sympy(expression(size), program.range_constraints)
-        return Dim.AUTO(
-            min=int(limits.lower), max=int(limits.upper) if limits.upper.is_Integer else None
-        )
-
-    shapes = torch.export.ShapesCollection()
-    for given, node in zip(
-        pytree.tree_leaves(example), Program(program).user_inputs(), strict=True
-    ):
-        sizes = enumerate(value(node).shape) if isinstance(given, torch.Tensor) else ()
-        if dynamic := {axis: dim(size) for axis, size in sizes if not is_static(size)}:
-            shapes[given] = dynamic
-    return shapes if len(shapes) else None
+    if isinstance(inputs, Call):
+        return inputs
+    if isinstance(inputs, Mapping):
+        return Call((), dict(inputs))
+    return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})

@@ -15,7 +15,13 @@ from et_passkit.engine.foreign import run_foreign
 from et_passkit.engine.ops import operator_named
 from et_passkit.engine.program import Program
 from et_passkit.engine.rewrite import Draft, GraphPass
-from et_passkit.errors import PassError, PasskitError, PasskitWarning, VerificationError, one_line
+from et_passkit.errors import (
+    PassError,
+    PasskitWarning,
+    VerificationError,
+    describe,
+    one_line,
+)
 from et_passkit.planning import Plan
 from et_passkit.records import PassRecord, Verdict
 from et_passkit.spec import resolve
@@ -50,11 +56,12 @@ class Runner:
         self._plan = plan
         self._settings = plan._settings
         self._observers = (plan.report, *plan._settings.observers)
-        self._given = self._program = program
+        self._program = program
         self._inputs = inputs
 
     def run(self, steps: Sequence[Step]) -> Program:
-        """The given program itself if no pass changed it."""
+        """Go on from the last result. That very program comes back if no pass changed it."""
+        given = self._program
         if self._inputs is not None:
             _ = self._example  # Wrong inputs are an error whether or not a pass fires.
         if self._program.exported is None:
@@ -62,7 +69,7 @@ class Runner:
             values.fill_missing(self._program)
         for step in steps:
             self._run_step(step)
-        if self._program is not self._given:
+        if self._program is not given:
             self._program._generate_code()
         return self._program
 
@@ -85,8 +92,7 @@ class Runner:
         try:
             draft = apply(step, before)
         except Exception as cause:
-            reason = str(cause) if isinstance(cause, PasskitError) else one_line(cause)
-            return self._fail(step, record, PassError, f"failed: {reason}", cause)
+            return self._fail(step, record, PassError, f"failed: {describe(cause)}", cause)
         record = replace(
             record, seconds=time.perf_counter() - started, remarks=tuple(draft.remarks)
         )
@@ -142,8 +148,8 @@ class Runner:
         from et_passkit.reproducer import Reproducer
 
         assert self._settings.reproducers is not None
-        reproducer = Reproducer.of(self._plan, step, self._program, self._example, error)
         try:
+            reproducer = Reproducer.of(self._plan, step, self._program, self._example, error)
             error.reproducer = reproducer.write_inside(self._settings.reproducers)
             note = f"A reproducer is in {error.reproducer}."
         except Exception as trouble:  # The pass's failure matters more than ours.

@@ -115,8 +115,7 @@ def _returns_its_operand(node: Node) -> bool:
     if not isinstance(source, internals.FakeTensor):
         return True
     args, kwargs = map_arg((node.args, node.kwargs), value)
-    with source.fake_mode, torch.no_grad():
-        result = node.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+    result = internals.call_on_fakes(node.target, args, kwargs, source.fake_mode)
     return result.untyped_storage() is source.untyped_storage()
 
 

@@ -9,11 +9,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from executorch import exir
 from executorch.exir import EdgeCompileConfig
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from executorch.exir.program import _program
+from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
@@ -166,10 +169,9 @@ def admitting_config(base: EdgeCompileConfig, ops: Iterable[OpOverload]) -> Edge
 
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that shares memory until either side is written."""
-    try:
-        twin = torch._lazy_clone(tensor.detach())
-    except RuntimeError:  # Memory that torch does not own, such as a mapped checkpoint.
-        twin = tensor.detach().clone()
+    # Storage that was loaded or mapped has no allocator, and torch crashes when it must copy it.
+    has_allocator = tensor.layout == torch.strided and tensor.untyped_storage().resizable()
+    twin = torch._lazy_clone(tensor.detach()) if has_allocator else tensor.detach().clone()
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(twin, tensor.requires_grad)
     return twin
@@ -179,3 +181,24 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors start at one address. ``data_ptr`` would end a `copy_on_write`."""
     address = torch._C._data_address  # type: ignore[attr-defined]
     return address(first) == address(second) and first.storage_offset() == second.storage_offset()
+
+
+def call_on_fakes(target: Any, args: Any, kwargs: Any, mode: FakeTensorMode) -> Any:
+    # Without the Python dispatcher, kernels such as slice_copy's reject symbolic sizes.
+    with mode, torch.no_grad(), enable_python_dispatcher():
+        return target(*args, **kwargs)
+
+
+def take_flat_inputs(graph: Graph) -> None:
+    """Let a captured graph be called with its placeholders, not the model's nested arguments."""
+    graph.set_codegen(torch.fx.graph.CodeGen())
+
+
+def load_edge(path: Any) -> ExportedProgram:
+    """``exir.load``, with a verifier that accepts the operators which the program has."""
+    program = exir.load(path)
+    program._verifiers = [EXIREdgeDialectVerifier(class_only=True)]
+    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
+    targets = (target for graph in graphs for target in called_targets(graph))
+    admit_operators(program, list(filter(None, map(aten_op, targets))))
+    return program

@@ -104,7 +104,7 @@ class Program:
         return self._constant_expression(node) is not None
 
     def constant(self, node: Node) -> torch.Tensor | None:
-        """The value of a constant node, or None. Never write to it: it may be the user's."""
+        """The value of a constant node, or None. Writing to it changes nothing."""
         expression = self._constant_expression(node)
         if expression is None:
             return None
@@ -114,7 +114,7 @@ class Program:
                 args, kwargs = map_arg((part.args, part.kwargs), known.__getitem__)
                 known[part] = part.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
             elif is_real(stored := self.stored(part)):
-                known[part] = stored.detach()
+                known[part] = internals.copy_on_write(stored.detach())
             else:
                 return None
         return known[node] if isinstance(known[node], torch.Tensor) else None

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from et_passkit.engine.internals import FakeTensor, FakeTensorMode, pytree
+from et_passkit.engine.internals import (
+    FakeTensor,
+    FakeTensorMode,
+    bound_sympy,
+    call_on_fakes,
+    pytree,
+)
 from et_passkit.engine.ops import op_name, value
 from et_passkit.engine.program import Program
-from et_passkit.engine.sizes import same_layout
+from et_passkit.engine.sizes import expression, is_static, same_layout
 from et_passkit.errors import PasskitError
 
 
@@ -41,8 +48,7 @@ def infer(node: Node, mode: FakeTensorMode, assumed: dict[Node, Any] | None = No
         return pytree.tree_map(lambda leaf: fake_like(leaf, mode), known)
 
     args, kwargs = map_arg((node.args, node.kwargs), read)
-    with mode, torch.no_grad():
-        return node.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+    return call_on_fakes(node.target, args, kwargs, mode)
 
 
 def restride(node: Node, tensor: FakeTensor) -> dict[Node, Any] | None:
@@ -86,3 +92,24 @@ def fill_missing(program: Program) -> None:
             node.meta["val"] = fake_like(stored, mode)
         elif node.op == "call_function" and all("val" in n.meta for n in node.all_input_nodes):
             node.meta["val"] = infer(node, mode)
+
+
+def dynamic_shapes_of(program: Program, inputs: Sequence[Any]) -> Any:
+    """A program's dynamic sizes, said again for another export on these flat inputs."""
+    environment = fake_mode(program).shape_env
+    assert environment is not None
+    ranges = environment.var_to_range | (
+        program.exported.range_constraints if program.exported else {}
+    )
+
+    def dim(size: torch.SymInt) -> Any:
+        limits = bound_sympy(expression(size), ranges)
+        upper = int(limits.upper) if limits.upper.is_Integer else None
+        return torch.export.Dim.AUTO(min=int(limits.lower), max=upper)
+
+    shapes = torch.export.ShapesCollection()
+    for given, node in zip(inputs, program.user_inputs(), strict=True):
+        sizes = enumerate(value(node).shape) if isinstance(given, torch.Tensor) else ()
+        if dynamic := {axis: dim(size) for axis, size in sizes if not is_static(size)}:
+            shapes[given] = dynamic
+    return shapes if len(shapes) else None

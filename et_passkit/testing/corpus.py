@@ -23,6 +23,13 @@ def fake_quantize(x: Tensor, scale: float = 0.1, zero_point: int = 0) -> Tensor:
     return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *grid), *grid)
 
 
+def cond(condition: Tensor, if_true: Any, if_false: Any, operands: tuple[Tensor, ...]) -> Any:
+    """``torch.cond``, without the compilation that each eager call of it costs."""
+    if torch.compiler.is_exporting():
+        return torch.cond(condition, if_true, if_false, operands)
+    return (if_true if condition else if_false)(*operands)
+
+
 def _noise_is_fresh(m: Any, x: Tensor) -> Tensor:
     """Deterministic as long as every call draws new noise, which is no constant."""
     noise = torch.rand(16)
@@ -66,7 +73,7 @@ def _block_first(m: Any, x: Tensor) -> Tensor:
 
 
 def _branches(m: Any, x: Tensor) -> Tensor:
-    return torch.cond(
+    return cond(
         x.sum() > 0, lambda t: m.conv(t).relu().sum(1), lambda t: m.conv(t).clone().sum(1), (x,)
     )
 

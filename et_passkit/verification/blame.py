@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from et_passkit.engine.comparison import Difference
 from et_passkit.engine.provenance import locate
-from et_passkit.verification.interpreter import Hook, Interpreter
+from et_passkit.verification.interpreter import Hook, node_values
 from et_passkit.verification.samples import Sample
 from et_passkit.verification.tolerance import excess, rounding_allowance
 
@@ -20,7 +19,7 @@ def first_difference(
 ) -> tuple[Node, str]:
     """The earliest node on a path of differing values that ends at ``wrong``, and by how much."""
     old, new = (
-        _values(program, hooks, sample) for program in (difference.before, difference.after)
+        node_values(program, hooks, sample) for program in (difference.before, difference.after)
     )
     stand_ins: dict[Any, list[Node]] = {}
     for node in difference.removed():
@@ -53,15 +52,3 @@ def first_difference(
 def _origin(node: Node) -> Any:
     """A replacement inherits this from what it replaced."""
     return node.meta.get("debug_handle") or locate(node)
-
-
-def _values(program: Any, hooks: Sequence[Hook], sample: Sample) -> dict[Node, torch.Tensor]:
-    found: dict[Node, torch.Tensor] = {}
-
-    def record(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
-        if isinstance(result, torch.Tensor) and node not in found:
-            found[node] = result.clone()
-        return result
-
-    Interpreter(program, [*hooks, record]).trace(sample)
-    return found

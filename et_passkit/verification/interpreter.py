@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -202,6 +203,22 @@ class Interpreter:
             for source, node in last.items():
                 self._dying[graph].setdefault(node, []).append(source)
         return self._dying[graph]
+
+
+def node_values(
+    program: Program, hooks: Sequence[Hook], sample: Sample
+) -> dict[Node, torch.Tensor]:
+    """The first value of each tensor that is computed, as far as the program can be run."""
+    found: dict[Node, torch.Tensor] = {}
+
+    def record(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
+        if isinstance(result, torch.Tensor) and node not in found:
+            found[node] = result.clone()
+        return result
+
+    with contextlib.suppress(CannotRun):
+        Interpreter(program, [*hooks, record]).trace(sample)
+    return found
 
 
 def _private(item: Any) -> Any:

@@ -57,7 +57,7 @@ def example_values(program: Program, given: Sequence[Any] | None) -> tuple[Any, 
     if examples and has_values and not misfit(flat, expected):
         return flat
     generator = torch.Generator().manual_seed(0)
-    return tuple(_make_up(fake, generator) for fake in expected)
+    return tuple(make_up(fake, generator) for fake in expected)
 
 
 def misfit(values: Sequence[Any], expected: Sequence[Any]) -> str | None:
@@ -136,7 +136,7 @@ def _other_sizes(program: Program, symbol: sympy.Symbol, binding: Binding) -> It
             yield sizes
 
 
-def _make_up(fake: Any, generator: torch.Generator) -> Any:
+def make_up(fake: Any, generator: torch.Generator) -> Any:
     if isinstance(fake, torch.SymInt):
         return example_size(fake)
     if not isinstance(fake, torch.Tensor):

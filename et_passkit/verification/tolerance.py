@@ -90,9 +90,23 @@ def _typical(tensor: torch.Tensor) -> float:
     return min(float(size.square().mean().sqrt()), 16 * float(nonzero.median()))
 
 
-def rounding_noise(nodes: Collection[Node], seed: int, sign: int) -> Hook:
-    """A hook that moves the results of some nodes as another order of operations might."""
-    generator = torch.Generator().manual_seed(seed)
+def rounding_noises(changed: Collection[Node]) -> list[Hook]:
+    """Hooks that move some nodes, and those after them, as another order of operations might.
+
+    Errors may be independent, or shared by a channel or a tensor, as that of a rounded bias is.
+    Each pattern comes with both signs, so a value near a threshold crosses it in one of them.
+    """
+    reached, pending = set(changed), list(changed)
+    while pending:
+        later = pending.pop().users.keys() - reached
+        reached |= later
+        pending += later
+    nodes = set(filter(rounds, reached))
+    return [_noise(nodes, varies, sign) for varies in (range(16), [1], []) for sign in (1, -1)]
+
+
+def _noise(nodes: Collection[Node], varies: Collection[int], sign: int) -> Hook:
+    generator = torch.Generator().manual_seed(0)
 
     def hook(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
         if node not in nodes:
@@ -103,7 +117,8 @@ def rounding_noise(nodes: Collection[Node], seed: int, sign: int) -> Hook:
             if op_name(node) in ("sum", "mean", "cumsum"):  # These cancel, and keep the error.
                 size = max(size, _typical(operands[arguments(node)["input"]]))
             ulps = _NOISE_ULPS.get(tensor.dtype, _NOISE_ULPS_OF_WIDE_FLOATS)
-            signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
+            pattern = [n if axis in varies else 1 for axis, n in enumerate(tensor.shape)]
+            signs = torch.randint(2, pattern, generator=generator) * 2 - 1
             noise = sign * signs * ulps * torch.finfo(tensor.dtype).eps * (tensor.abs() + size)
             tensor.add_(noise.nan_to_num(0, 0, 0).to(tensor.dtype))
         return result

@@ -21,7 +21,6 @@ from et_passkit.verification.interpreter import CannotRun, Hook, Interpreter, Re
 from et_passkit.verification.samples import EXAMPLE, Sample, sample_groups
 from et_passkit.verification.structure import structural_fault
 
-_NOISE_TRIALS = ((0, 1), (0, -1), (1, 1), (1, -1))
 _NOISE_MARGIN = 4
 
 
@@ -154,9 +153,8 @@ class _Comparison:
     @functools.cached_property
     def _noisy(self) -> list[dict[tuple[int, str], Any]]:
         before = self.difference.before
-        replaced = set(filter(tolerance.rounds, self.difference.removed()))
-        nodes = replaced or set(filter(tolerance.rounds, before.nodes()))
-        noises = (tolerance.rounding_noise(nodes, *trial) for trial in _NOISE_TRIALS)
+        replaced = list(filter(tolerance.rounds, self.difference.removed()))
+        noises = tolerance.rounding_noises(replaced or list(before.nodes()))
         return [self._values(Interpreter(before, [*self.meanings, noise])) for noise in noises]
 
     @functools.cached_property

@@ -1,0 +1,51 @@
+"""Run every target's full plan on many random graphs, with all the conformance checks."""
+
+from __future__ import annotations
+
+import argparse
+import faulthandler
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import et_passkit
+from et_passkit.testing import Case
+from et_passkit.testing.conformance import check_case, for_random_graphs
+
+TARGETS = ("xnnpack", "arm:ethos-u55-128", "arm:ethos-u85-256", "samsung", "qualcomm")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--graphs", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
+    parser.add_argument("--runtime-every", type=int, default=5, help="also run every Nth as a .pte")
+    options = parser.parse_args()
+    faulthandler.enable()
+    tally: Counter[str] = Counter()
+    fired: Counter[str] = Counter()
+    plans = [et_passkit.plan(target) for target in options.targets]
+
+    def examine(case: Case) -> None:
+        case = replace(case, on_runtime=tally["graphs"] % options.runtime_every == 0)
+        for check, finding in check_case(case, plans):
+            tally["findings"] += 1
+            print(f"{check}: {finding}\n", flush=True)
+        records = [record for plan in plans for record in plan.report.passes]
+        tally["graphs" if records else "rejected by ExecuTorch"] += 1
+        tally["unchecked"] += sum(record.verdict.status == "unchecked" for record in records)
+        fired.update({record.name for record in records if record.changed})
+        for plan in plans:
+            plan.report.passes.clear()
+        if records and tally["graphs"] % 100 == 0:
+            print(dict(tally), flush=True)
+
+    for_random_graphs(examine, options.graphs, options.seed)
+    print(dict(tally), "Graphs on which each pass fired:", sep="\n")
+    print(*(f"{count:6} {name}" for name, count in fired.most_common()), sep="\n")
+    return bool(tally["findings"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,268 @@
+"""Random models for Hypothesis, rich in what passes look for and in near misses of it.
+
+A model is written as Python source, so a failing example prints as the code that fails.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from hypothesis import strategies
+from torch import nn
+from torch.export import Dim
+
+from et_passkit.testing.cases import Case, trained
+from et_passkit.testing.corpus import cond, fake_quantize
+
+_SCOPE = {"torch": torch, "nn": nn, "F": nn.functional, "math": math}
+_SCOPE |= {"trained": trained, "fake_quantize": fake_quantize, "cond": cond}
+_LARGEST_TENSOR = 6000
+
+
+class _Writer:
+    """A model so far. Each statement gives a new 4-D tensor, and stays only if it runs."""
+
+    def __init__(self, draw: Callable[..., Any], shape: tuple[int, ...]) -> None:
+        self.draw = draw
+        self.shapes = {"x": shape}
+        self.lines: list[str] = []
+        self.parts: dict[str, str] = {}
+
+    def pick(self, *options: Any) -> Any:
+        return self.draw(strategies.sampled_from(options))
+
+    def part(self, source: str) -> str:
+        """A layer or weight; now and then the same one again, which shares it."""
+        same = [name for name, made in self.parts.items() if made == source]
+        if same and self.pick(True, False):
+            return f"m.{same[0]}"
+        self.parts[name := f"part{len(self.parts)}"] = source
+        return f"m.{name}"
+
+    def like(self, a: str) -> str:
+        return self.pick(*(name for name, shape in self.shapes.items() if shape == self.shapes[a]))
+
+    def add(self, template: Callable[[_Writer, str], str], source: str | None = None) -> str:
+        """Append a statement, and give the name of the latest tensor."""
+        *earlier, latest = self.shapes
+        a = source or self.pick(*[latest] * 5, *earlier[-3:])
+        name, parts = f"t{len(self.shapes)}", dict(self.parts)
+        *before, result = template(self, a).split("; ")
+        lines = [f"n, c, h, w = {a}.shape"] * _uses_sizes(*before, result) + [
+            *before,
+            f"{name} = {result}",
+        ]
+        try:
+            model, inputs = self.case(name, lines).build()
+            shape = tuple(model(*inputs).shape)
+        except Exception:  # The templates leave it to torch to say which sizes fit.
+            shape = ()
+        if len(shape) != 4 or not 0 < math.prod(shape) <= _LARGEST_TENSOR:
+            self.parts = parts
+            return latest
+        self.lines += lines
+        self.shapes[name] = shape
+        return name
+
+    def case(self, returned: str, more: list[str], dynamic_shapes: Any = None) -> Case:
+        body = "\n    ".join([*self.lines, *more, f"return {returned}"])
+        header = [f"# x: {self.shapes['x']}, dynamic: {dynamic_shapes}"]
+        header += [f"# m.{name} = {source}" for name, source in self.parts.items()]
+        source, scope = "\n".join([*header, f"def forward(m, x):\n    {body}"]), copy.copy(_SCOPE)
+        exec(source, scope)
+        parts = {name: functools.partial(eval, made, scope) for name, made in self.parts.items()}
+        forward: Any = scope["forward"]
+        return Case(source, forward, self.shapes["x"], parts=parts, dynamic_shapes=dynamic_shapes)
+
+
+def _uses_sizes(*lines: str) -> bool:
+    names = {name for line in lines for name in compile(line, "", "exec").co_names}
+    return not names.isdisjoint("nchw")
+
+
+def _convolution(g: _Writer, a: str) -> str:
+    c = g.shapes[a][1]
+    kernel = g.pick(1, 1, 2, 3, 3, 4, (1, 3))
+    stride, groups = g.pick(1, 1, 2, kernel), g.pick(1, 1, 1, 2, c)
+    kind = g.pick(*["Conv2d"] * 5, "ConvTranspose2d")
+    extra = g.pick(
+        "", "", ", padding=1", ", padding=1", ", bias=False", ", dilation=2", ", padding='same'"
+    )
+    layer = f"nn.{kind}({c}, {g.pick(c, 4, 8)}, {kernel}, {stride}, groups={groups}{extra})"
+    return f"{g.part(layer)}({a})"
+
+
+def _batch_norm(g: _Writer, a: str) -> str:
+    norm = g.part(f"trained(nn.BatchNorm2d({g.shapes[a][1]}))")
+    learning = f"F.batch_norm({a}, {norm}.running_mean, {norm}.running_var, training=True)"
+    return g.pick(*[f"{norm}({a})"] * 4, learning)
+
+
+def _activation(g: _Writer, a: str) -> str:
+    return g.pick(
+        *(f"{a}.relu()", f"{a}.relu_()", f"F.relu6({a})", f"F.hardtanh({a})", f"{a}.sigmoid()"),
+        *(
+            f"F.hardtanh({a}, 0.0, 4.0)",
+            f"{a}.clamp(0, 6)",
+            f"{a}.clamp(0, 5)",
+            f"{a}.clamp(min=0)",
+        ),
+    )
+
+
+def _handwritten(g: _Writer, a: str) -> str:
+    root, half = g.pick("math.sqrt(2)", "math.sqrt(2)", "1.5"), g.pick(0.5, 0.5, 0.4)
+    gain = g.part(f"nn.Parameter(torch.rand({g.shapes[a][3]}))")
+    power, axis = g.pick(2, 2, 4), g.pick(-1, -1, 1)
+    spread = f"d.pow({power}).mean({g.pick(axis, axis, -2)}, keepdim=True) + {g.pick(1e-5, 0.5)}"
+    return g.pick(
+        f"{a} * {half} * (1 + torch.erf({a} / {root}))",
+        f"d = {a} - {a}.mean({axis}, keepdim=True); d / torch.sqrt({spread})",
+        f"d = {a}; d * torch.rsqrt({spread}) * {gain}",
+    )
+
+
+def _copy(g: _Writer, a: str) -> str:
+    formats = ("contiguous(memory_format=torch.channels_last)", "contiguous()", "double().float()")
+    return g.pick(
+        f"{a}.clone()", f"{a}.clone()", f"{a}[...]", f"{a}.detach()", f"{a}.{g.pick(*formats)}"
+    )
+
+
+def _space_to_depth(g: _Writer, a: str) -> str:
+    r, s = g.pick((2, 2), (2, 2), (2, 2), (2, 1), (3, 3))
+    order = g.pick(
+        (0, 1, 3, 5, 2, 4),
+        (0, 3, 5, 1, 2, 4),
+        (0, 1, 5, 3, 2, 4),
+        (0, 1, 3, 5, 4, 2),
+        (0, 1, 2, 4, 3, 5),
+    )
+    phases = g.draw(
+        strategies.permutations([(0, 0), (0, 1), (1, 0), g.pick((1, 1), (1, 1), (0, 0))])
+    )
+    return g.pick(
+        f"{a}.reshape(n, c, h // {r}, {r}, w // {s}, {s}).permute{order}"
+        f"{g.pick('', '.contiguous()')}.reshape(n, c * {r * s}, h // {r}, w // {s})",
+        f"torch.cat([{', '.join(f'{a}[:, :, {i}::2, {j}::2]' for i, j in phases)}], 1)",
+        f"F.pixel_unshuffle({a}, {r})",
+    )
+
+
+def _depth_to_space(g: _Writer, a: str) -> str:
+    split, order = g.pick(
+        ("c // 4, 2, 2", (0, 1, 4, 2, 5, 3)), ("2, 2, c // 4", (0, 3, 4, 1, 5, 2))
+    )
+    order = g.pick(order, order, (0, 1, 2, 4, 3, 5))
+    spelled = f"{a}.reshape(n, {split}, h, w).permute{order}.reshape(n, c // 4, 2 * h, 2 * w)"
+    return g.pick(spelled, f"F.pixel_shuffle({a}, 2)")
+
+
+def _shuffle(g: _Writer, a: str) -> str:
+    return g.pick(
+        f"{a}.reshape(n, 2, c // 2, h, w).transpose(1, {g.pick(2, 2, 3)}).reshape(n, c, h, w)",
+        f"F.channel_shuffle({a}, 2)",
+        f"left, right = {a}.chunk(2, 1); torch.cat([right.sin(), left], 1)",
+        f"{a}[:, 1:]",
+    )
+
+
+def _pad(g: _Writer, a: str) -> str:
+    amounts = g.pick((1, 1, 1, 1), (0, 1, 0, 1), (2, 2), (-1, -1, 0, 0), (0, 0, 0, 0, 1, 1))
+    how = g.pick("", "", "", ", value=1.5", ", mode='reflect'")
+    return f"F.pad({a}, {amounts}{how})"
+
+
+def _reduction(g: _Writer, a: str) -> str:
+    op, dims = g.pick("sum", "mean"), g.pick((2, 3), (-1, -2), (1,), (3,), (0, 2, 3))
+    return g.pick(
+        f"{a}.{op}({dims}, keepdim=True)",
+        f"{a} * {a}.{op}((2, 3)).sigmoid().view(n, c, 1, 1)",
+        f"{a} + {a}.{op}({g.pick(0, (0, 1), (0, 1, 2), None)})",
+        f"F.adaptive_avg_pool1d({a}.flatten(2), {g.pick(1, 2)}).unsqueeze(-1)",
+        f"F.{g.pick('max', 'avg')}_pool2d({a}, 2)",
+    )
+
+
+def _reshaping(g: _Writer, a: str) -> str:
+    return g.pick(
+        *(f"{a}.permute(0, 2, 3, 1)", f"{a}.transpose(2, 3)", f"{a}.reshape(n, c, h * w, 1)"),
+        *(
+            f"{a}.reshape(n, h, c, w)",
+            f"{a}[:, :, 0].unsqueeze(-1)",
+            f"{a}.softmax({g.pick(1, -1)})",
+        ),
+        f"{a}.flatten(2).transpose(1, 2).cos().transpose(1, 2).reshape(n, c, h, w)",
+    )
+
+
+def _joining(g: _Writer, a: str) -> str:
+    b = g.like(a)
+    gain = g.part(f"nn.Parameter(torch.randn({g.shapes[a][1]}, 1, 1))")
+    return g.pick(
+        f"{a} + {b}",
+        f"{a} * {b}.tanh()",
+        f"torch.cat([{a}, {b}], {g.pick(1, -1)})",
+        f"{a} * {gain}",
+    )
+
+
+def _mutation(g: _Writer, a: str) -> str:
+    other, state = g.pick(*g.shapes), g.part(f"torch.zeros({g.shapes[a][1]}, 1, 1)")
+    return g.pick(
+        f"{other}.mul_(-0.5); {a} + 1",
+        f"{other}[:, :1].add_(1); {a} * 2",
+        f"old = {state}.clone(); {state}.add_({a}.detach()[0, :, :1, :1]); {a} + old",
+    )
+
+
+def _quantization(g: _Writer, a: str) -> str:
+    return f"fake_quantize({a}.detach(){g.pick('', '', ', 0.25, 3')})"
+
+
+def _branch(g: _Writer, a: str) -> str:
+    first = g.pick("t.sin().clone().cos()", "t * t.sum(1).unsqueeze(1)", "t.relu()")
+    operands = f"({a}.contiguous().detach(),)"
+    return f"cond({a}.amax() > 1, lambda t: {first}, lambda t: t.clone(), {operands})"
+
+
+_RARE = (_handwritten, _copy, _reduction, _reshaping, _joining, _mutation, _quantization)
+# Passes match a layer together with its neighbours, so these are drawn as a unit.
+_PHRASES: tuple[tuple[Callable[[_Writer, str], str], ...], ...] = (
+    *((template,) for template in (*_RARE, _space_to_depth, _convolution, _branch)),
+    *((template, _convolution) for template in (_space_to_depth, _shuffle, _pad)),
+    (_convolution, _activation),
+    (_convolution, _batch_norm, _activation),
+    (_convolution, _depth_to_space),
+    (_convolution, _shuffle, _convolution),
+    (_quantization, _copy, _quantization),
+)
+
+
+@strategies.composite
+def graphs(draw: Callable[..., Any], max_phrases: int = 4, dynamic: bool = True) -> Case:
+    """A `Case` whose name is its source. Now and then ``torch.export`` rejects one."""
+    sizes = [
+        draw(strategies.sampled_from(options))
+        for options in ((2, 1), (4, 3, 8), (8, 4, 12), (8, 6))
+    ]
+    writer = _Writer(draw, tuple(sizes))
+    for phrase in draw(
+        strategies.lists(strategies.sampled_from(_PHRASES), min_size=1, max_size=max_phrases)
+    ):
+        latest = None
+        for template in phrase:
+            latest = writer.add(template, latest)
+            if writer.pick(*[False] * 7, True):  # Something comes between, or a second user.
+                writer.add(writer.pick(*_RARE), latest)
+    *earlier, last = writer.shapes
+    returned = (
+        f"{last}, {writer.pick(*earlier)}" if earlier and writer.pick(False, False, True) else last
+    )
+    axis = writer.pick(None, None, None, 0, 0, 2) if dynamic else None
+    return writer.case(returned, [], None if axis is None else ({axis: Dim.AUTO(max=32)},))

@@ -1,0 +1,99 @@
+"""What several test modules share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from executorch.exir import to_edge
+from torch import nn
+
+from et_passkit.engine import Program, op_name
+from et_passkit.testing import Case, trained
+
+ROOT = Path(__file__).parent.parent
+
+
+def _forward(m, x):
+    blocks = nn.functional.pixel_unshuffle(m.norm(m.conv(x)).relu(), 2)
+    return blocks.clone().sum((2, 3))
+
+
+SMALL = Case(
+    "small",
+    _forward,
+    parts={
+        "conv": lambda: nn.Conv2d(3, 4, 3, padding=1),
+        "norm": lambda: trained(nn.BatchNorm2d(4)),
+    },
+)
+
+
+def export(case):
+    return torch.export.export(*case.build(), dynamic_shapes=case.dynamic_shapes)
+
+
+def edge_of(case):
+    return to_edge(export(case))
+
+
+def operators(program):
+    return [op_name(node) for node in Program(program).nodes() if node.op == "call_function"]
+
+
+def snapshot(program):
+    """All that a call must leave as it was."""
+    state = program.state_dict if isinstance(program.state_dict, dict) else program.state_dict()
+    nodes = getattr(program, "graph", None) and program.graph.nodes
+    return (
+        [(node.format_node(), sorted(node.meta)) for node in nodes or ()],
+        str(getattr(program, "graph_signature", "")),
+        {name: tensor.tolist() for name, tensor in state.items()},
+    )
+
+
+def uv(*arguments, cwd=None):
+    subprocess.run(
+        [sys.executable, "-m", "uv", *map(str, arguments), "--quiet"], check=True, cwd=cwd
+    )
+
+
+def install_into(folder, *packages):
+    options = ("--python", sys.executable, "--no-deps", "--no-build-isolation", "--offline")
+    uv("pip", "install", *options, "--target", folder, *packages)
+
+
+def with_path(*folders):
+    """The environment of a process that also sees these folders."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+WRONG_PLUGIN = """
+import torch
+from et_passkit.engine import Rewrite, operand
+
+class ReluToTanh(Rewrite):
+    anchors = ("relu",)
+
+    def match(self, node, program):
+        return node
+
+    def replace(self, node, edit):
+        edit.replace(node, edit.call(torch.ops.aten.tanh.default, operand(node)))
+
+def crash(key):
+    def run(module):
+        for node in module.graph.nodes:
+            if "convolution" in str(node.target) and key in node.meta:
+                raise KeyError(node.meta[key])
+    return run
+
+@hookimpl
+def pre_quant_passes(context):
+    return [PassSpec("acme.relu_to_tanh", ReluToTanh)]
+
+@hookimpl
+def post_quant_passes(context):
+    return [*pre_quant_passes(context), PassSpec("acme.crash", crash, options={"key": "none"})]
+"""
