@@ -79,7 +79,8 @@ class Runner:
 
     @functools.cached_property
     def _verifier(self) -> Verifier:
-        stated = (step.spec.meaning for step in self._plan.steps if step.spec.meaning)
+        # A later pass describes how the earlier one's graph is run, so its meaning comes first.
+        stated = (step.spec.meaning for step in self._plan.steps[::-1] if step.spec.meaning)
         meanings = list(map(resolve, stated)) if self._program.scope == "delegate" else []
         return Verifier(self._example, meanings)
 

@@ -9,7 +9,7 @@ import et_passkit
 from et_passkit import PassError, PasskitError, VerificationError
 from et_passkit.reproducer import Reproducer
 from et_passkit.testing import Case
-from support import SMALL, WRONG_PLUGIN, export, operators
+from support import ROOT, SMALL, WRONG_PLUGIN, export, operators
 
 
 def long_model(m, x):
@@ -68,6 +68,12 @@ def test_annotations_options_and_non_core_operators_survive(tmp_path):
     with pytest.raises(PassError, match=r"KeyError: \(0, 2, 3, 1\)"):
         et_passkit.replay(et_passkit.shrink(folder))
     assert "pixel_unshuffle" in operators(Reproducer.read(folder).program)
+
+
+def test_version_1_still_replays():
+    folder = ROOT / "tests/stored/reproducer-v1"
+    with pytest.raises(PassError, match=r"KeyError: \(0, 2, 3, 1\)"):
+        et_passkit.replay(folder)
 
 
 def test_a_mended_pass_replays_cleanly(tmp_path, monkeypatch):

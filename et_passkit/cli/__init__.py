@@ -1,0 +1,185 @@
+"""The ``et-passkit`` command. Commands import what they need, so that listings need no torch."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from et_passkit import PasskitError, __version__
+
+app = typer.Typer(
+    help="Run vendors' graph passes on ExecuTorch models, verified.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_TARGET = "A name such as xnnpack, or name:chip. 'et-passkit plugins' lists them."
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show toolchain output and tracebacks.")
+]
+Enable = Annotated[
+    list[str] | None, typer.Option(metavar="PASS", help="Also run a pass. Repeat, or use commas.")
+]
+Disable = Annotated[
+    list[str] | None, typer.Option(metavar="PASS", help="Leave a pass out. Repeat, or use commas.")
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"et-passkit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None: ...
+
+
+@app.command()
+def plugins(as_json: Json = False) -> None:
+    """List the installed plugins, their targets and their toolchains."""
+    from et_passkit.cli import listings
+
+    listings.plugins(as_json)
+
+
+@app.command()
+def plan(
+    target: Annotated[str, typer.Argument(help=_TARGET)],
+    enable: Enable = None,
+    disable: Disable = None,
+    as_json: Json = False,
+) -> None:
+    """Show a target's passes in order, and why each stands where it does."""
+    from et_passkit.cli import listings
+
+    listings.plan(target, _names(enable), _names(disable), as_json)
+
+
+@app.command()
+def lower(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A .pt2 from torch.export.save; or module:function or file.py:function, "
+            "which returns (model, example_inputs). It is trusted like code."
+        ),
+    ],
+    target: Annotated[str, typer.Option("--target", "-t", help=_TARGET)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
+    report: Annotated[
+        Path | None, typer.Option(help="Write a report: JSON if the name ends in .json, else HTML.")
+    ] = None,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantize with the vendor's quantizer.")
+    ] = False,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Real inputs in a .npy, .npz or .pt. Implies --int8.")
+    ] = None,
+    enable: Enable = None,
+    disable: Disable = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Measure the optional rewrites, and keep the best.")
+    ] = False,
+    sram_limit: Annotated[
+        float | None,
+        typer.Option(metavar="KIB", min=0, help="The most SRAM to use. Implies --tune."),
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also lower with no passes, and compare.")
+    ] = False,
+    verify: Annotated[bool, typer.Option(help="Run the model before and after each pass.")] = True,
+    reproducers: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where a failing pass leaves a reproducer.")
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Lower a model to a .pte through the target's passes."""
+    from et_passkit.cli.lower import Job
+
+    options = {"enable": _names(enable), "disable": _names(disable), "verify": verify}
+    Job(
+        model=model,
+        target=target,
+        output=output,
+        report=report,
+        int8=int8 or calibration is not None,
+        calibration=calibration,
+        tune=tune or sram_limit is not None,
+        sram_limit=sram_limit,
+        compare=compare,
+        plan_options=options | {"reproducers": reproducers},
+    ).run(verbose)
+
+
+@app.command()
+def replay(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A reproducer. It is trusted like code.")
+    ],
+    shrink: Annotated[
+        bool, typer.Option("--shrink", help="Write the fewest failing nodes to DIR-shrunk.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run a failed pass again. Exits with 1 while it still fails."""
+    from et_passkit.cli import diagnosis
+
+    diagnosis.replay(folder, shrink, verbose)
+
+
+@app.command()
+def new_plugin(
+    name: Annotated[str, typer.Argument(help="The vendor, which is also the target.")],
+) -> None:
+    """Write et-passkit-NAME/, a working distribution with one pass and its tests."""
+    from et_passkit.cli import scaffold
+
+    scaffold.new_plugin(name, Path())
+
+
+@app.command()
+def check(
+    name: Annotated[str, typer.Argument(help="An installed plugin, or name:chip.")],
+    graphs: Annotated[int, typer.Option(min=0, help="How many random graphs to try.")] = 25,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run the conformance suite on an installed plugin."""
+    from et_passkit.cli import diagnosis
+
+    diagnosis.check(name, graphs, as_json, verbose)
+
+
+def _names(given: list[str] | None) -> list[str]:
+    return [name for text in given or () for name in text.split(",") if name.strip()]
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        if not {"-v", "--verbose"}.isdisjoint(sys.argv):
+            raise
+        sys.exit(f"Error: {_message(error)}")
+
+
+def _message(error: Exception) -> str:
+    from et_passkit.errors import one_line
+
+    if isinstance(error, PasskitError | OSError):
+        return str(error)
+    while error.__cause__ is not None and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return (
+        f"{one_line(error)}\nRun again with --verbose for the traceback and the toolchain's output."
+    )

@@ -1,0 +1,51 @@
+"""``et-passkit replay`` and ``et-passkit check``"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import textwrap
+from pathlib import Path
+
+import typer
+
+import et_passkit
+from et_passkit import PasskitError
+from et_passkit.cli.terminal import working
+
+
+def replay(folder: Path, shrink: bool, verbose: bool) -> None:
+    if not folder.is_dir():
+        raise PasskitError(f"{folder} is no folder. Name the reproducer that the error gave.")
+    if shrink:
+        with working(verbose) as say:
+            say("Shrinking")
+            folder = et_passkit.shrink(folder)
+            from et_passkit.reproducer import Reproducer
+
+            graph = Reproducer.read(folder).program.graph
+        calls = [node.name for node in graph.nodes if node.op == "call_function"]
+        print(f"Wrote {folder}, with these nodes: {', '.join(calls)}")
+    with working(verbose) as say:
+        say("Replaying")
+        report = et_passkit.replay(folder)
+    print(f"{report}\nThe pass no longer fails.")
+
+
+def check(name: str, graphs: int, as_json: bool, verbose: bool) -> None:
+    if importlib.util.find_spec("hypothesis") is None:
+        raise PasskitError("check needs Hypothesis. Install et-passkit with its extra, [testing].")
+    with working(verbose) as say:
+        from et_passkit.testing import check_plugin
+
+        say(f"Checking {name}")
+        findings = check_plugin(name, graphs=graphs)
+    if as_json:
+        print(json.dumps(findings, indent=1))
+    else:
+        for title, found in findings.items():
+            print(f"{'FAILED' if found else 'ok':6} {title}")
+            for finding in found:
+                print(textwrap.indent(finding, " " * 7))
+    if any(findings.values()):
+        raise typer.Exit(1)

@@ -1,0 +1,92 @@
+"""Turn the MODEL argument into an exported program."""
+
+from __future__ import annotations
+
+import pkgutil
+import runpy
+import sys
+import zipfile
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from et_passkit.errors import PasskitError, one_line
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+_HOW = "Write one with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+
+
+def check_model(argument: str) -> None:
+    """Reject what is plainly wrong, before the seconds that importing torch takes."""
+    if _is_function(argument):
+        return
+    path = Path(argument)
+    if not path.is_file():
+        state = "is a folder" if path.is_dir() else "does not exist"
+        raise PasskitError(f"The model {path} {state}. Give a .pt2 file, or module:function.")
+    names = set()
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            names = {PurePosixPath(name).name for name in archive.namelist()}
+    if "archive_format" in names:
+        return
+    if "data.pkl" in names or path.suffix.lower() in _CHECKPOINTS:
+        raise PasskitError(f"{path} is a checkpoint, not an exported program. {_HOW}")
+    raise PasskitError(f"{path} is truncated, or is not an exported program. {_HOW}")
+
+
+def load_model(argument: str) -> ExportedProgram:
+    import torch
+
+    from et_passkit.lowering import capture
+
+    if not _is_function(argument):
+        try:
+            with Path(argument).open("rb") as file:  # By name, torch insists on the suffix .pt2.
+                return capture(torch.export.load(file), None, None)[0]
+        except PasskitError:
+            raise
+        except Exception as error:
+            raise PasskitError(
+                f"{argument} cannot be loaded ({one_line(error)}). It may be damaged, or use "
+                f"operators or a torch that are not installed here. {_HOW}"
+            ) from error
+    made = _call(argument)
+    if isinstance(made, torch.export.ExportedProgram):
+        return capture(made, None, None)[0]
+    if not (
+        isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], torch.nn.Module)
+    ):
+        raise PasskitError(
+            f"{argument} returned a {type(made).__name__}. It must return (model, example_inputs), "
+            "or an ExportedProgram."
+        )
+    return capture(made[0], made[1], None)[0]
+
+
+def _is_function(argument: str) -> bool:
+    _, colon, function = argument.strip().rpartition(":")
+    return bool(colon) and function.isidentifier() and not Path(argument).exists()
+
+
+def _call(argument: str) -> Any:
+    module, _, function = argument.strip().rpartition(":")
+    is_file = module.lower().endswith(".py")
+    sys.path.insert(0, str(Path(module).parent if is_file else Path.cwd()))
+    try:
+        names = runpy.run_path(module) if is_file else vars(pkgutil.resolve_name(module))
+    except Exception as error:
+        raise PasskitError(
+            f"{module} cannot be imported ({one_line(error)}). Name a module that imports from "
+            "this folder, or a .py file."
+        ) from error
+    if not callable(names.get(function)):
+        raise PasskitError(f"{module} has no function {function}. Name one after the colon.")
+    try:
+        return names[function]()
+    except Exception as error:
+        raise PasskitError(
+            f"{argument}() failed ({one_line(error)}). It gets no arguments."
+        ) from error

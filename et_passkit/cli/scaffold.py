@@ -1,0 +1,54 @@
+"""``et-passkit new-plugin``"""
+
+from __future__ import annotations
+
+import re
+import shlex
+import string
+import unicodedata
+from pathlib import Path
+
+from et_passkit import PasskitError, __version__
+from et_passkit.discovery import discover
+from et_passkit.files import staged
+
+_TEMPLATE = Path(__file__).with_name("plugin_template")
+_FILES = {
+    "pyproject.toml.in": "pyproject.toml",
+    "README.md.in": "README.md",
+    "hooks.py.in": "$package/__init__.py",
+    "fuse_silu.py.in": "$package/fuse_silu.py",
+    "test_plugin.py.in": "tests/test_$package.py",
+}
+
+
+def new_plugin(typed: str, parent: Path) -> None:
+    name = _distribution_safe(typed)
+    folder = parent / f"et-passkit-{name}"
+    if folder.exists():
+        raise PasskitError(f"{folder} exists already. Remove it, or choose another name.")
+    if owner := next((plugin for plugin in discover() if plugin.name == name), None):
+        raise PasskitError(f"The target {name} belongs to {owner}. Choose another name.")
+    fields = {"name": name, "package": f"et_passkit_{name.replace('-', '_')}", "host": __version__}
+    with staged(folder) as draft:
+        for template, place in _FILES.items():
+            text = string.Template((_TEMPLATE / template).read_text(encoding="utf-8"))
+            file = draft / string.Template(place).substitute(fields)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text.substitute(fields), encoding="utf-8")
+        (draft / fields["package"] / "py.typed").touch()
+    print(f"Wrote {folder}. Next:")
+    print(f"  pip install -e {shlex.quote(f'./{folder}[testing]')}\n  et-passkit check {name}")
+
+
+def _distribution_safe(typed: str) -> str:
+    """Distribution names are ASCII, so accents are dropped and separators become hyphens."""
+    letters = (
+        c for c in unicodedata.normalize("NFKD", typed.casefold()) if not unicodedata.combining(c)
+    )
+    name = re.sub(r"[\s_-]+", "-", "".join(letters)).strip("-").removeprefix("et-passkit-")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name):
+        raise PasskitError(
+            f"{typed!r} cannot name a plugin. Use Latin letters, digits and hyphens."
+        )
+    return name

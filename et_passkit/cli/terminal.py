@@ -1,0 +1,94 @@
+"""What the user sees: our own lines and a spinner, and the toolchains' chatter only on request."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from et_passkit.errors import PasskitWarning
+
+Say = Callable[..., None]
+"""``say(activity)``, or ``say(activity, done, total)`` where the end is in sight."""
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    # Users' text stays text, and a pipe gets one line for each row.
+    width = None if sys.stdout.isatty() else 10_000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+@contextmanager
+def working(verbose: bool) -> Iterator[Say]:
+    """Show progress on a terminal, and our warnings once the work has ended."""
+    with ExitStack() as stack:
+        caught: list[warnings.WarningMessage] = []
+        stack.callback(lambda: _print_warnings(caught, verbose))
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always", PasskitWarning)
+        screen = stack.enter_context(os.fdopen(os.dup(2), "w"))
+        if not verbose:
+            stack.enter_context(_silenced())
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
+        bar = Progress(
+            *columns,
+            TimeElapsedColumn(),
+            console=Console(file=screen),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=verbose or not screen.isatty(),
+        )
+        if not bar.disable:
+            stack.enter_context(bar)
+        task = bar.add_task("Loading ExecuTorch", total=None)
+
+        def say(activity: str, done: int = 0, total: int | None = None) -> None:
+            bar.tasks[0].total = total  # update() cannot go back to an unknown total.
+            bar.update(task, description=activity, completed=done)
+
+        yield say
+
+
+def _print_warnings(caught: list[warnings.WarningMessage], verbose: bool) -> None:
+    shown = (str(w.message) for w in caught if verbose or issubclass(w.category, PasskitWarning))
+    for message in dict.fromkeys(shown):
+        print(f"Warning: {message}", file=sys.stderr)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Compilers in native code write to the file descriptors, past ``sys.stdout``."""
+    _flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            for descriptor in saved:
+                os.dup2(nowhere.fileno(), descriptor)
+        yield
+    finally:
+        _flush()
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)

@@ -1,0 +1,35 @@
+"""The hooks of the example backend."""
+
+from et_passkit import Context, PassSpec, hookimpl
+
+
+@hookimpl
+def use_core_passes(context: Context) -> dict[str, dict[str, bool]]:
+    return {"core.fold_batch_norm": {}}
+
+
+@hookimpl
+def post_quant_passes(context: Context) -> list[PassSpec]:
+    return [
+        PassSpec(
+            "example.fuse_activation",
+            "et_passkit_example.passes:FuseActivation",
+            after=["core.fold_batch_norm"],
+            summary="Let convolutions apply their relu or relu6",
+            scopes=["delegate"],
+            meaning="et_passkit_example.passes:activated",
+        )
+    ]
+
+
+@hookimpl
+def annotate_layout(context: Context) -> list[PassSpec]:
+    return [
+        PassSpec(
+            "example.layout",
+            "et_passkit_example.passes:assign_layout",
+            summary="Store images channels-last",
+            scopes=["delegate"],
+            meaning="et_passkit_example.passes:stored",
+        )
+    ]

@@ -1,0 +1,5 @@
+from et_passkit.testing import assert_conforms
+
+
+def test_conformance():
+    assert_conforms("arm:ethos-u85-256")

@@ -1,0 +1,227 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from executorch.runtime import Runtime
+
+from et_passkit import PasskitError, Report
+from et_passkit.cli.models import check_model, load_model
+from et_passkit.cli.scaffold import new_plugin
+from support import SMALL, WRONG_PLUGIN, export, install_into, operators, with_path
+
+COMMAND = Path(sys.executable).with_name("et-passkit")
+MODEL_SOURCE = """
+import torch
+def build():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU())
+    return model, (torch.randn(1, 3, 32, 32),)
+def alone():
+    return torch.nn.ReLU()
+"""
+
+
+def run(*arguments, cwd=None, sites=(), succeeds=True):
+    command = [COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=with_path(*sites))
+    assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mes modèles")
+    torch.export.save(export(SMALL), folder / "model.pt2")
+    (folder / "Petit modèle.PT2").write_bytes((folder / "model.pt2").read_bytes())
+    (folder / "cut.pt2").write_bytes((folder / "model.pt2").read_bytes()[:2000])
+    torch.save(SMALL.build()[0].state_dict(), folder / "weights.pt2")
+    (folder / "nets.py").write_text(MODEL_SOURCE)
+    return folder
+
+
+def test_plugins_lists_failures_with_their_cause(install):
+    site = install("acme", "import missing_sdk  # [bold]")
+    listed = {
+        plugin["name"]: plugin
+        for plugin in json.loads(run("plugins", "--json", sites=[site]).stdout)
+    }
+    assert (listed["arm"]["toolchain"], listed["samsung"]["toolchain"]) == ("present", "missing")
+    assert "missing_sdk" in listed["acme"]["error"]
+    assert "missing_sdk" in run("plugins", sites=[site]).stdout
+
+
+def test_plan_shows_owner_summary_and_position(offer):
+    site = offer(
+        "acme",
+        post_quant_passes="PassSpec('acme.a', 'x:y', summary='[red]kept[/]', after='x.y')",
+    )
+    (row,) = (
+        line for line in run("plan", "ACME", sites=[site]).stdout.splitlines() if "kept" in line
+    )
+    assert (
+        row.split()
+        == "post_quant acme.a et-passkit-acme [red]kept[/] after x.y (absent, ignored)".split()
+    )
+    listed = json.loads(
+        run(
+            "plan", "acme", "--json", "--disable", "acme.a, core.remove_redundant_ops", sites=[site]
+        ).stdout
+    )
+    assert listed["passes"] == []
+
+
+def test_listings_import_no_torch():
+    script = (
+        "import sys\nfrom et_passkit.cli import app\n"
+        "for command in (['--help'], ['plugins'], ['plan', 'arm']):\n"
+        "    app(command, standalone_mode=False)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_lower_writes_a_program_that_runs_and_a_report(files, tmp_path):
+    output, report = tmp_path / "sortie é.pte", tmp_path / "report.JSON"
+    done = run(
+        "lower",
+        files / "Petit modèle.PT2",
+        "-t",
+        "xnnpack",
+        "-o",
+        output,
+        "--report",
+        report,
+        "--int8",
+    )
+    assert done.stderr.splitlines() == [done.stderr.strip()]
+    assert done.stderr.startswith("Warning: Without --calibration")
+    assert "rewrites, verified" in done.stdout
+    assert Report.from_json(report.read_text()).cost.delegates > 0
+    model, inputs = SMALL.build()
+    (actual,) = Runtime.get().load_program(output).load_method("forward").execute(inputs)
+    torch.testing.assert_close(actual, model(*inputs), rtol=0, atol=0.02 * actual.max().item())
+
+
+@pytest.mark.main_version
+def test_lower_tunes_for_ethos_u_and_keeps_the_toolchain_quiet(files, tmp_path):
+    np.save(data := tmp_path / "data.npy", np.random.default_rng(0).normal(size=(3, 3, 32, 32)))
+    options = ("--calibration", data, "--tune", "--report", tmp_path / "report.html")
+    done = run(
+        "lower",
+        "nets:build",
+        "-t",
+        "arm:ethos-u55-128",
+        "-o",
+        tmp_path / "out.pte",
+        *options,
+        cwd=files,
+    )
+    assert not done.stderr
+    assert "Network summary" not in done.stdout
+    assert "of stock's cycles" in done.stdout
+    assert 'id="chart"' in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.pt2 -t xnnpack -o out.pte", "does not exist"),
+        ("cut.pt2 -t xnnpack -o out.pte", "truncated"),
+        (
+            "weights.pt2 -t xnnpack -o out.pte",
+            "is a checkpoint, not an exported program. Write one with torch.export",
+        ),
+        ("model.pt2 -t arm:ethos-u99 -o out.pte", "Its chips are"),
+        ("model.pt2 -t samsung -o out.pte", "Cannot lower for samsung"),
+        ("model.pt2 -t xnnpack -o model.pt2", "would be overwritten"),
+        ("model.pt2 -t xnnpack -o nowhere/out.pte", "no folder nowhere"),
+        ("model.pt2 -t xnnpack -o out.pte --calibration none.npy", "is no file"),
+    ],
+)
+def test_bad_input_gets_one_message(files, arguments, message):
+    (line,) = run("lower", *arguments.split(), cwd=files, succeeds=False).stderr.splitlines()
+    assert message in line
+    assert not (files / "out.pte").exists()
+
+
+def test_models_from_functions(files, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    check_model(address := f"{files / 'nets.py'}:build")
+    assert operators(load_model(address)) == ["convolution", "relu"]
+    for tail, message in (
+        ("nets.py:alone", r"\(model, example_inputs\)"),
+        ("nets.py:biuld", "no function"),
+        ("none.py:build", "cannot be imported"),
+    ):
+        with pytest.raises(PasskitError, match=message):
+            load_model(f"{files}/{tail}")
+
+
+def test_a_failing_pass_keeps_the_old_output_and_leaves_a_reproducer(files, install, tmp_path):
+    sites = [install("acme", WRONG_PLUGIN)]
+    (output := tmp_path / "out.pte").write_text("old")
+    arguments = (
+        "lower",
+        files / "model.pt2",
+        "-t",
+        "acme",
+        "-o",
+        output,
+        "--reproducers",
+        tmp_path,
+    )
+    assert "acme.relu_to_tanh" in run(*arguments, sites=sites, succeeds=False).stderr
+    assert output.read_text() == "old"
+    done = run("replay", tmp_path / "acme.relu_to_tanh-1", "--shrink", sites=sites, succeeds=False)
+    assert done.stdout.endswith("with these nodes: relu\n")
+    assert "changed the program's meaning" in done.stderr
+
+
+def test_ctrl_c_leaves_files_as_they_were(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time\ndef build():\n    open('started', 'w').close()\n    time.sleep(600)"
+    )
+    (output := tmp_path / "out.pte").write_text("old")
+    command = [COMMAND, "lower", "slow:build", "-t", "xnnpack", "-o", output]
+
+    def interruptible():  # A background job ignores the signal, and children inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible
+    ) as process:
+        while not (tmp_path / "started").exists() and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+    assert output.read_text() == "old"
+
+
+def test_a_new_plugin_installs_and_passes_untouched(tmp_path):
+    run("new-plugin", "Café NPU", cwd=tmp_path)
+    install_into(site := tmp_path / "site", project := tmp_path / "et-passkit-cafe-npu")
+    assert "FAILED" not in run("check", "cafe-npu", "--graphs", 2, sites=[site]).stdout
+    tests = [sys.executable, "-m", "pytest", "-q", "-k", "not conformance"]
+    subprocess.run(tests, cwd=project, env=with_path(site), check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("../up", "cannot name a plugin"),
+        ("ARM", "belongs to et-passkit-arm"),
+        ("mine", "exists already"),
+    ],
+)
+def test_a_new_plugin_overwrites_nothing(tmp_path, name, message):
+    (tmp_path / "et-passkit-mine").mkdir()
+    with pytest.raises(PasskitError, match=message):
+        new_plugin(name, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["et-passkit-mine"]

@@ -1,0 +1,80 @@
+import pytest
+
+from et_passkit import PassSpec
+from et_passkit.testing import CORPUS, Case, assert_conforms, assert_pass, check_plugin
+from support import SMALL
+
+BAD_PASSES = """
+from torch.fx.passes.infra.pass_base import PassResult
+from et_passkit.engine import Rewrite, operand
+
+def counts(module):
+    meta = module.graph.output_node().meta
+    meta["runs"] = meta.get("runs", 0) + 1
+
+class Scribbles(Rewrite):
+    anchors = ("relu",)
+    def match(self, node, program):
+        node.meta["seen"] = True
+    def replace(self, match, edit): ...
+
+class DropsRelu(Rewrite):
+    anchors = ("relu",)
+    def match(self, node, program):
+        return node
+    def replace(self, node, edit):
+        edit.replace(node, operand(node))
+
+def boasts():
+    return lambda module: PassResult(module, True)
+
+def restless():
+    return counts
+"""
+
+
+@pytest.mark.parametrize(
+    ("fields", "check"),
+    [
+        ("'et_passkit_bad_passes:boasts', after='bad.a'", "valid order"),
+        ("'et_passkit_bad_passes:restless'", "idempotence"),
+        ("'et_passkit_bad_passes:boasts'", "truthful modified"),
+        ("'et_passkit_bad_passes:Scribbles'", "input untouched"),
+        ("'et_passkit_bad_passes:DropsRelu', default=False", "meaning kept"),
+        ("'et_passkit_bad_passes:DropsRelu', targets='xnnpack'", "meaning kept"),
+        ("__import__('torch').fx.Transformer, scopes=()", "light import"),
+    ],
+)
+def test_each_check_can_fail(install, offer, fields, check):
+    install("helpers", BAD_PASSES, "et-passkit-bad-passes")
+    offer("bad", post_quant_passes=f"PassSpec('bad.a', {fields})")
+    findings = check_plugin("bad", graphs=0, cases=(SMALL,))
+    assert [name for name, found in findings.items() if found] == [check]
+
+
+def test_random_graphs_find_what_the_cases_miss(install, offer):
+    install("helpers", BAD_PASSES.replace("relu", "convolution"), "et-passkit-bad-passes")
+    offer("bad", post_quant_passes="PassSpec('bad.a', 'et_passkit_bad_passes:DropsRelu')")
+    with pytest.raises(AssertionError, match=r"(?s)meaning kept: .*def forward\(m, x\)"):
+        assert_conforms("bad", cases=(), graphs=10)
+
+
+@pytest.mark.parametrize("plugin", ["core", "xnnpack"])
+def test_the_host_conforms(plugin):
+    assert_conforms(plugin)
+
+
+@pytest.mark.parametrize("case", CORPUS, ids=str)
+def test_every_case_of_the_corpus_runs_with_no_pass(case):
+    """The suite excuses what ExecuTorch gets wrong alone, so such a case would check nothing."""
+    nothing = PassSpec("test.nothing", lambda: lambda module: None)
+    options = {"dynamic_shapes": case.dynamic_shapes, "on_runtime": case.on_runtime}
+    assert_pass(nothing, *case.build(), fires=False, **options)
+
+
+def test_assert_pass_fails_on_the_wrong_expectation():
+    case = Case("", lambda m, x: x.clone())
+    with pytest.raises(AssertionError, match=r"(?s)did not fire.*alias an input"):
+        assert_pass("core.remove_redundant_ops", *case.build())
+    with pytest.raises(AssertionError, match=r"(?s)fired.*- \w*clone"):
+        assert_pass("core.remove_redundant_ops", *SMALL.build(), fires=False)
