@@ -12,15 +12,13 @@ from et_passkit.engine import (
     Editor,
     Program,
     Rewrite,
-    arguments,
     only_user,
     op_name,
     require,
     users,
 )
+from et_passkit_samsung.activations import FUSED, bounds, fused_kind
 
-_ACTIVATIONS = ("relu", "relu6", "hardtanh")
-_BOUNDS = {"RELU": (0, None), "RELU6": (0, 6)}
 _MOVED = ("quantize_attrs", "real_out")
 
 
@@ -37,7 +35,8 @@ class FuseConvActivation(Rewrite[Fusion]):
         program:   relu(conv(x))  ->  relu(conv[activation="RELU"](x))
         delegate:  relu(conv(x))  ->  conv[activation="RELU"](x)
 
-    In program scope the activation stays, because the convolution may yet end up on the CPU.
+    A hardtanh or clamp with the same bounds counts too. In program scope the activation stays,
+    because the convolution may yet end up on the CPU.
     """
 
     anchors = ("convolution",)
@@ -47,7 +46,7 @@ class FuseConvActivation(Rewrite[Fusion]):
         activation = next(filter(None, map(_activation_behind, users(node))), None)
         if activation is None:
             return None
-        kind = _kind(activation)
+        kind = fused_kind(activation)
         marked = kind is not None and node.meta.get("activation") == kind
         return None if marked and program.scope == "program" else Fusion(node, activation, kind)
 
@@ -72,7 +71,7 @@ class FuseConvActivation(Rewrite[Fusion]):
 
 def apply_activation(node: Node, operands: Mapping[Node, Any], value: Any) -> Any:
     """What ENN computes for a node that carries the annotation."""
-    return value.clamp(*_BOUNDS[node.meta["activation"]]) if "activation" in node.meta else value
+    return value.clamp(*FUSED[node.meta["activation"]]) if "activation" in node.meta else value
 
 
 def _activation_behind(user: Node) -> Node | None:
@@ -80,11 +79,4 @@ def _activation_behind(user: Node) -> Node | None:
     found: Node | None = user
     while found is not None and op_name(found) in ("quantize", "dequantize"):
         found = only_user(found)
-    return found if found is not None and op_name(found) in _ACTIVATIONS else None
-
-
-def _kind(activation: Node) -> str | None:
-    if op_name(activation) != "hardtanh":
-        return op_name(activation).upper()
-    args = arguments(activation)
-    return "RELU6" if (args["min_val"], args["max_val"]) == _BOUNDS["RELU6"] else None
+    return found if found is not None and bounds(found) else None
