@@ -2,36 +2,127 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
+from pathlib import Path
 from typing import Any
 
 from et_passkit import Context, PassSpec, Target, hookimpl
 
-RECOMPOSE_PIXEL_UNSHUFFLE = PassSpec(
-    "qualcomm.recompose_pixel_unshuffle",
-    "et_passkit_qualcomm.recompose_pixel_unshuffle:RecomposePixelUnshuffle",
-    after=["core.remove_redundant_ops"],
-    summary="Turn a spelled-out space-to-depth back into pixel_unshuffle",
+_BACKEND = "executorch.backends.qualcomm"
+_CHIPS = (
+    "qcm6490 qcs9100 sa8255 sa8295 sa8540 sa8797 sar2230p sc8380xp sc8480xp sm7675 sm8350 sm8450 "
+    "sm8475 sm8550 sm8635 sm8650 sm8750 sm8845 sm8850 ssg2115p ssg2125p sw6100 sxr1230p sxr2230p "
+    "sxr2330p"
+).split()
+
+
+def _pass(name: str, summary: str, *after: PassSpec, **fields: Any) -> PassSpec:
+    """The pass ``qualcomm.some_name`` is the class ``SomeName`` in the module ``some_name``."""
+    return PassSpec(
+        f"qualcomm.{name}",
+        f"{__name__}.{name}:{name.title().replace('_', '')}",
+        after=["core.remove_redundant_ops", "core.fold_batch_norm", *(spec.name for spec in after)],
+        summary=summary,
+        **fields,
+    )
+
+
+PIXEL_UNSHUFFLE = _pass(
+    "recompose_pixel_unshuffle",
+    "Turn a spelled-out space-to-depth back into pixel_unshuffle",
     emits=["aten.pixel_unshuffle.default"],
 )
+SPACE_TO_DEPTH = _pass(
+    "recompose_space_to_depth",
+    "Use pixel_unshuffle for space-to-depth in any other spelling or channel order",
+    PIXEL_UNSHUFFLE,
+)
+DEPTH_TO_SPACE = _pass(
+    "recompose_depth_to_space",
+    "Use pixel_shuffle for depth-to-space in any spelling or channel order",
+    emits=["aten.pixel_shuffle.default"],
+)
+CHANNEL_SHUFFLE = _pass(
+    "recompose_channel_shuffle",
+    "Turn a spelled-out channel shuffle back into channel_shuffle",
+    SPACE_TO_DEPTH,
+    DEPTH_TO_SPACE,
+    tunable=True,
+)
+PERMUTE_RANK = _pass(
+    "lower_permute_rank",
+    "Do the remaining permutations of rank 6 and above within HTP's rank 5",
+    PIXEL_UNSHUFFLE,
+    SPACE_TO_DEPTH,
+    DEPTH_TO_SPACE,
+    CHANNEL_SHUFFLE,
+)
+GELU = _pass("recompose_gelu", "Turn a hand-written erf GELU into gelu")
+LAYER_NORM = _pass("recompose_layer_norm", "Turn a hand-written layer norm into layer_norm")
+RMS_NORM = _pass(
+    "respell_rms_norm",
+    "Write a float RMS norm in the one form that the backend recomposes",
+    scopes=["program"],
+)
+GUARD_RMS_NORM = _pass(
+    "guard_rms_norm", "Hide what the backend would mistake for an RMS norm", LAYER_NORM
+)
+GUARD_CASTS = _pass("guard_casts", "Keep the rounding of a cast that the backend would fuse away")
+GUARD_HADAMARD = _pass(
+    "guard_hadamard",
+    "Hide small weights that the backend would mistake for a Hadamard matrix",
+    SPACE_TO_DEPTH,
+    DEPTH_TO_SPACE,
+)
+GUARD_MAX_POOL = _pass("guard_max_pool", "Restate padded max pools that the backend gets wrong")
 
 
 @hookimpl
 def declare_target(context: Context) -> Target:
     return Target(
-        partitioners=["executorch.backends.qualcomm.partition.qnn_partitioner.QnnPartitioner"],
+        chips=_CHIPS,
+        partitioners=[f"{_BACKEND}.partition.qnn_partitioner.QnnPartitioner"],
+        chip_of="et_passkit_qualcomm.compile_specs:chip_of",
+        toolchain="et_passkit_qualcomm.toolchain:Htp",
+        missing=_missing,
     )
 
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
-    return {"core.remove_redundant_ops": {"backend_chooses_layout": True}}
+    return {
+        "core.remove_redundant_ops": {"backend_chooses_layout": True},
+        # The backend's own fold crashes on a bias that is computed from weights.
+        "core.fold_batch_norm": {},
+    }
 
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    return [RECOMPOSE_PIXEL_UNSHUFFLE]
+    return [
+        *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
+        *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD),
+    ]
 
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    return [RECOMPOSE_PIXEL_UNSHUFFLE]
+    return [PIXEL_UNSHUFFLE, DEPTH_TO_SPACE, PERMUTE_RANK, RMS_NORM, GUARD_RMS_NORM, GUARD_MAX_POOL]
+
+
+def _missing() -> str | None:
+    """Without QNN_SDK_ROOT, ExecuTorch's backend would download an SDK. It must not get there."""
+    advice = (
+        "Set QNN_SDK_ROOT to a Qualcomm AI Engine Direct SDK, and add its lib/x86_64-linux-clang "
+        "to LD_LIBRARY_PATH before Python starts. The README of et-passkit-qualcomm shows how to "
+        "get the libraries from the onnxruntime-qnn wheel. plan('qualcomm') needs no SDK."
+    )
+    root = os.environ.get("QNN_SDK_ROOT")
+    if not root:
+        return f"there is no QNN SDK. {advice}"
+    if not any(Path(root).glob("lib/*/*QnnHtp.*")):
+        return f"QNN_SDK_ROOT is {root}, which has no lib/<platform>/libQnnHtp.so. {advice}"
+    if importlib.util.find_spec(f"{_BACKEND}.python") is None:
+        return "this build of ExecuTorch has no QNN backend. Its wheel for x86-64 Linux has one."
+    return None

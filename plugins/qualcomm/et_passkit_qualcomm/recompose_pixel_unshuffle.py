@@ -18,6 +18,7 @@ from et_passkit.engine import (
     shape,
     value,
 )
+from et_passkit_qualcomm.folded import require_unfolded
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class RecomposePixelUnshuffle(Rewrite[SpaceToDepth]):
         require(blocks.in_torch_order, "its channels are not in pixel_unshuffle's order")
         ends = value(movement.source), value(movement.result)
         require(all(end.is_contiguous() for end in ends), "it is not in row-major order")
+        require_unfolded(movement.result)
         movement.require_replaceable(program)
 
     def replace(self, found: SpaceToDepth, edit: Editor) -> None:

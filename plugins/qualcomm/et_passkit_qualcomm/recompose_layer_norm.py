@@ -1,0 +1,44 @@
+"""``qualcomm.recompose_layer_norm``"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from et_passkit.engine import Editor, Program, Rewrite, require, shape
+from et_passkit_qualcomm import formulas
+from et_passkit_qualcomm.norms import MOMENTS, Norm, layer_norm_at
+from et_passkit_qualcomm.strides import inverse, laid_out_like
+
+
+class RecomposeLayerNorm(Rewrite[Norm]):
+    """As one operator, HTP keeps the moments wide instead of rounding them at every step.
+
+        (x - mean(x)) / sqrt(var(x) + eps) * w + b  ->  layer_norm(x, [c], w, b, eps)
+
+    Any arithmetic that multiplies out to this matches. Another axis than the last is moved there.
+    """
+
+    anchors = MOMENTS
+    verb = "recomposed"
+
+    def match(self, node: Node, program: Program) -> Norm | None:
+        return layer_norm_at(node, program)
+
+    def check(self, norm: Norm, program: Program) -> None:
+        plain = norm.weight is None and norm.bias is None
+        require(plain or norm.result.graph is program.graph, "a branch cannot own its weights")
+        norm.require_replaceable(program)
+
+    def replace(self, norm: Norm, edit: Editor) -> None:
+        edit, x, sizes = edit.before(norm.result), norm.x, shape(norm.x)
+        weight = None if norm.weight is None else edit.constant(norm.weight, "weight")
+        bias = None if norm.bias is None else edit.constant(norm.bias, "bias")
+        order = (*(axis for axis in range(len(sizes)) if axis != norm.axis), norm.axis)
+        moved = norm.axis != len(sizes) - 1
+
+        x = edit.permute(x, order) if moved else x
+        width = [int(sizes[norm.axis])]
+        x = edit.call(torch.ops.aten.layer_norm.default, x, width, weight, bias, norm.eps)
+        x = edit.permute(x, inverse(order)) if moved else x
+        formulas.replace(edit, norm.x, norm.result, laid_out_like(edit, x, norm.result))

@@ -1,0 +1,103 @@
+"""ExecuTorch's flow for Qualcomm's HTP, and the memory traffic that the compiler reports."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.utils import utils
+from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from torch.export import ExportedProgram
+
+from et_passkit import Estimate, PasskitError, Toolchain
+from et_passkit_qualcomm.compile_specs import with_info_log
+
+_TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
+_CHATTER = ("[INFO] [Qnn", "[WARNING] [Qnn", "====== DDR")
+_measuring: ContextVar[bool] = ContextVar("measuring", default=False)
+
+
+class Htp(Toolchain):
+    def partitioner(self, quantized: bool) -> QnnPartitioner:
+        options = utils.generate_htp_compiler_spec(use_fp16=not quantized)
+        return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(self._soc(), options))
+
+    def quantizer(self) -> QnnQuantizer:
+        quantizer = QnnQuantizer(soc_model=self._soc())
+        quantizer.set_default_quant_config(QuantDtype.use_8a8w, is_conv_per_channel=True)
+        return quantizer
+
+    def compile_config(self) -> EdgeCompileConfig:
+        return utils.qnn_edge_config()
+
+    def lower(
+        self,
+        program: ExportedProgram,
+        passes: Sequence[Any],
+        partitioners: Sequence[Any],
+        **options: Any,
+    ) -> EdgeProgramManager:
+        (partitioner,) = partitioners
+        specs = partitioner.compiler_specs_snapshot
+        manager = get_qnn_pass_manager_cls(partitioner.backend)()
+        program = manager.transform_for_export_pipeline(program)
+        theirs = manager.get_to_edge_transform_passes(
+            program,
+            compiler_specs=specs,
+            skip_node_id_set=partitioner.skip_node_id_set,
+            skip_node_op_set=partitioner.skip_node_op_set,
+        )
+        # The context's specs set up the compiler; only the partitioner's end up in the program.
+        with QnnManagerContext({"forward": with_info_log(specs) if _measuring.get() else specs}):
+            # Ours go first: once the backend has folded q/dq away, the graph cannot be run.
+            return super().lower(program, [*passes, *theirs], partitioners, **options)
+
+    def estimate(
+        self, lower: Callable[[], EdgeProgramManager]
+    ) -> tuple[EdgeProgramManager, Estimate | None]:
+        with _compiler_log() as log:
+            edge = lower()
+        traffic = [int(count) for line in log for count in _TRAFFIC.findall(line)]
+        return edge, Estimate(sum(traffic), "DDR bytes") if traffic else None
+
+    def _soc(self) -> QcomChipset:
+        if self.context.chip is None:
+            raise PasskitError("Lowering for Qualcomm needs a chip, as in 'qualcomm:sm8650'.")
+        return QcomChipset[self.context.chip.upper()]
+
+
+@contextmanager
+def _compiler_log() -> Iterator[list[str]]:
+    """Collect what the compiler says below level error. The rest of stderr is passed on.
+
+    It writes from C, where ``redirect_stderr`` does not reach.
+    """
+    lines: list[str] = []
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        sys.stderr.flush()
+        original, token = os.dup(2), _measuring.set(True)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield lines
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+            _measuring.reset(token)
+            file.seek(0)
+            for line in filter(str.strip, file):
+                if line.startswith(_CHATTER):
+                    lines.append(line)
+                else:
+                    sys.stderr.write(line)

@@ -1,0 +1,173 @@
+"""The vendor's whole flow: its quantizer, its passes, the HTP compiler and the x86 emulator."""
+
+import os
+
+import pytest
+import torch
+from executorch import exir
+from executorch.runtime import Runtime
+from torch import nn
+from torch.nn import functional
+
+import et_passkit
+from benchmarks.handwritten import HANDWRITTEN, TOKENS
+from benchmarks.zoo import build
+from et_passkit.engine import Program
+from et_passkit.testing import Case, trained
+
+if not os.environ.get("QNN_SDK_ROOT"):
+    pytest.skip("no QNN SDK; make test sets one up on x86-64 Linux", allow_module_level=True)
+
+from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.utils import utils
+from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
+
+pytestmark = pytest.mark.main_version
+TARGET = "qualcomm:sm8650"
+
+
+def compile_spec():
+    options = utils.generate_htp_compiler_spec(use_fp16=True)
+    return utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
+
+
+def sqnr_db(edge, model, inputs):
+    """The worst over the outputs, or minus infinity if one has the wrong shape."""
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    actual = [tensor.clone() for tensor in program.load_method("forward").execute(list(inputs))]
+    expected = model(*inputs)
+    return min(
+        float(10 * torch.log10(wanted.square().sum() / (wanted - got).square().sum()).detach())
+        if wanted.shape == got.shape
+        else -torch.inf
+        for wanted, got in zip(
+            expected if isinstance(expected, tuple) else [expected], actual, strict=True
+        )
+    )
+
+
+def assert_whole_and_right(model, inputs, target=TARGET, at_least=30, **options):
+    edge, cost = et_passkit.measure(model, inputs, target, **options)
+    assert (cost.delegates, cost.cpu_operators) == (1, 0), "something is on the CPU"
+    sqnr = sqnr_db(edge, model, inputs)
+    assert sqnr > at_least, f"{sqnr:.1f} dB is too little"
+    return cost
+
+
+@pytest.mark.parametrize("name", HANDWRITTEN)
+def test_handwritten_operators_in_int8(name):
+    assert_whole_and_right(*build(*HANDWRITTEN[name]), quantizer="int8")
+
+
+def test_handwritten_operators_in_fp16_through_a_partitioner():
+    class All(nn.ModuleList):
+        def forward(self, *inputs):
+            return tuple(model(x) for model, x in zip(self, inputs, strict=True))
+
+    models, inputs = zip(*(build(*case) for case in HANDWRITTEN.values()), strict=True)
+    plan = et_passkit.plan(QnnPartitioner(compile_spec()))
+    cost = assert_whole_and_right(All(models), sum(inputs, ()), plan, at_least=55)
+    assert plan.target == TARGET
+    assert cost.unit == "DDR bytes" and cost.estimate > 0
+
+
+def small_linear():
+    linear = nn.Linear(64, 64, bias=False)
+    linear.weight.data *= 2e-4
+    return linear
+
+
+PARTS = {
+    "w": lambda: nn.Parameter(torch.rand(64) + 0.5),
+    "linear": lambda: nn.Linear(64, 64),
+    "small": small_linear,
+    "pool": lambda: nn.MaxPool2d(3, 2, 1),
+    "conv": lambda: nn.Conv2d(4, 4, 1),
+    "norm": lambda: trained(nn.BatchNorm2d(4)),
+}
+
+
+def case(forward, sizes=TOKENS):
+    return Case("", forward, lambda: torch.randn(sizes), parts=PARTS).build()
+
+
+def rms(x):
+    return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def oblong_blocks(m, x):
+    return x.view(1, 4, 4, 2, 4, 4).permute(0, 1, 3, 5, 2, 4).reshape(1, 32, 4, 4).relu()
+
+
+def ceil_pool(m, x):
+    return functional.max_pool2d(x, 3, 3, 1, ceil_mode=True)
+
+
+def two_casts(m, x):
+    return (3 * x).int().float() + x.relu().bool().float()
+
+
+def computed_bias(m, x):
+    return m.norm(torch.conv2d(x, m.conv.weight, 2 * m.conv.bias))
+
+
+WRONG = "dB is too little"
+FAULTS = {
+    "rms_norm": ("guard_rms_norm", lambda m, x: m.w * m.linear(rms(x)), TOKENS, "int8", WRONG),
+    "casts": ("guard_casts", two_casts, TOKENS, None, WRONG),
+    "hadamard": ("guard_hadamard", lambda m, x: m.small(x), TOKENS, "int8", "on the CPU"),
+    "ceil_mode": ("guard_max_pool", ceil_pool, (1, 8, 8, 9), "int8", f"-inf {WRONG}"),
+    "unbatched": ("guard_max_pool", lambda m, x: m.pool(x), (8, 9, 9), None, "RecomposePadMax"),
+    "oblong": ("lower_permute_rank", oblong_blocks, (1, 4, 8, 16), "int8", f"-inf {WRONG}"),
+    "bias": ("core.fold_batch_norm", computed_bias, (1, 4, 8, 8), None, "FuseBatchNormWithConv"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_backend_goes_wrong_without_the_guard(fault):
+    guard, forward, sizes, quantizer, symptom = FAULTS[fault]
+    model, inputs = case(forward, sizes)
+    assert_whole_and_right(model, inputs, quantizer=quantizer)
+    name = guard if "." in guard else f"qualcomm.{guard}"
+    with pytest.raises(Exception, match=symptom):
+        assert_whole_and_right(model, inputs, quantizer=quantizer, disable=[name])
+
+
+def test_norms_and_odd_channel_orders_stay_in_one_delegate():
+    def forward(m, x):
+        image = torch.cat([x[:, :, i::2, j::2] for j in (0, 1) for i in (0, 1)], 1)
+        centred = image - image.mean(1, keepdim=True)
+        normalized = centred / (centred.square().mean(1, keepdim=True) + 1e-6).sqrt()
+        return normalized * m.w[:, None, None] + 0.1
+
+    assert_whole_and_right(*case(forward, (1, 16, 16, 16)), quantizer="int8")
+
+
+def test_a_respelled_rms_norm_is_more_exact_in_fp16():
+    model, inputs = case(lambda m, x: x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * m.w)
+    stock = sqnr_db(et_passkit.lower(model, inputs, TARGET, only=[]), model, inputs)
+    edge = et_passkit.lower(model, inputs, TARGET, generate_etrecord=True)
+    assert edge.to_executorch().get_etrecord().edge_dialect_program is not None
+    assert sqnr_db(et_passkit.lower(model, inputs, TARGET), model, inputs) > stock + 1
+
+
+@pytest.mark.parametrize("entrance", ["drop_in", "wrapper"])
+def test_the_vendors_open_flow_takes_our_entrances(entrance):
+    model, inputs = build(*HANDWRITTEN["block_first_space_to_depth"])
+    manager, spec = get_qnn_pass_manager_cls()(), compile_spec()
+    program = manager.transform_for_export_pipeline(torch.export.export(model, inputs))
+    passes = manager.get_to_edge_transform_passes(program, compiler_specs=spec)
+    lower, partitioner = et_passkit.to_edge_transform_and_lower, QnnPartitioner(spec)
+    if entrance == "wrapper":
+        lower, partitioner = exir.to_edge_transform_and_lower, et_passkit.WithPasses(partitioner)
+    with QnnManagerContext({"forward": spec}):
+        edge = lower(program, passes, [partitioner], compile_config=utils.qnn_edge_config())
+    assert not Program(edge.exported_program()).find({"permute"})
+    assert sqnr_db(edge, model, inputs) > 55
+
+
+def test_lowering_needs_a_chip():
+    with pytest.raises(et_passkit.PasskitError, match="qualcomm:sm8650"):
+        et_passkit.lower(*case(lambda m, x: x + 1), "qualcomm")
