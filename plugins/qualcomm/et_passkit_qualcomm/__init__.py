@@ -9,7 +9,6 @@ from typing import Any
 
 from et_passkit import Context, PassSpec, Target, hookimpl
 
-_BACKEND = "executorch.backends.qualcomm"
 _CHIPS = (
     "qcm6490 qcs9100 sa8255 sa8295 sa8540 sa8797 sar2230p sc8380xp sc8480xp sm7675 sm8350 sm8450 "
     "sm8475 sm8550 sm8635 sm8650 sm8750 sm8845 sm8850 ssg2115p ssg2125p sw6100 sxr1230p sxr2230p "
@@ -82,7 +81,7 @@ GUARD_MAX_POOL = _pass("guard_max_pool", "Restate padded max pools that the back
 def declare_target(context: Context) -> Target:
     return Target(
         chips=_CHIPS,
-        partitioners=[f"{_BACKEND}.partition.qnn_partitioner.QnnPartitioner"],
+        partitioners=["executorch.backends.qualcomm.partition.qnn_partitioner.QnnPartitioner"],
         chip_of="et_passkit_qualcomm.compile_specs:chip_of",
         toolchain="et_passkit_qualcomm.toolchain:Htp",
         missing=_missing,
@@ -123,6 +122,9 @@ def _missing() -> str | None:
         return f"there is no QNN SDK. {advice}"
     if not any(Path(root).glob("lib/*/*QnnHtp.*")):
         return f"QNN_SDK_ROOT is {root}, which has no lib/<platform>/libQnnHtp.so. {advice}"
-    if importlib.util.find_spec(f"{_BACKEND}.python") is None:
+    # Asking for the module itself would import its parents.
+    executorch = importlib.util.find_spec("executorch")
+    folders = (executorch and executorch.submodule_search_locations) or ()
+    if not any(any(Path(f).glob("backends/qualcomm/python/PyQnnManager*")) for f in folders):
         return "this build of ExecuTorch has no QNN backend. Its wheel for x86-64 Linux has one."
     return None

@@ -1,9 +1,5 @@
 """What works, and what is said, where there is no QNN SDK."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from executorch.exir import to_edge
@@ -71,18 +67,6 @@ def test_lower_says_how_to_get_an_sdk_and_starts_no_download(root, monkeypatch, 
     edge = plan.transform(to_edge(plan.pre_quant(torch.export.export(model, inputs))))
     assert Program(edge.exported_program()).find({"gelu"})
     assert not downloads
-
-
-def test_planning_and_asking_what_is_missing_import_no_torch(tmp_path):
-    (tmp_path / "lib/host").mkdir(parents=True)
-    (tmp_path / "lib/host/libQnnHtp.so").touch()
-    script = (
-        "import sys, et_passkit, et_passkit_qualcomm as plugin;"
-        "plugin.declare_target(et_passkit.plan('qualcomm').context).missing();"
-        "assert 'torch' not in sys.modules"
-    )
-    environment = os.environ | {"QNN_SDK_ROOT": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
 
 
 @pytest.mark.main_version

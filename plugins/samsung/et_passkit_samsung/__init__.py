@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+from pathlib import Path
 from typing import Any
 
 from et_passkit import Context, PassSpec, Target, hookimpl
 
-_NATIVE_MODULE = "executorch.backends.samsung.python.PyEnnWrapperAdaptor"
+_NATIVE_MODULE = "backends/samsung/python/PyEnnWrapperAdaptor*"
 _CLEANUPS = ("core.remove_redundant_ops", "core.fold_batch_norm")
 
 CLAMP_TO_RELU = PassSpec(
@@ -61,11 +62,11 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
 
 
 def _missing() -> str | None:
-    try:
-        if importlib.util.find_spec(_NATIVE_MODULE):
-            return None
-    except ModuleNotFoundError:  # Its package is absent too.
-        pass
+    # Asking for the module itself would import its parents.
+    executorch = importlib.util.find_spec("executorch")
+    folders = (executorch and executorch.submodule_search_locations) or ()
+    if any(any(Path(folder).glob(_NATIVE_MODULE)) for folder in folders):
+        return None
     return (
         "Samsung's native module PyEnnWrapperAdaptor is not installed. Build ExecuTorch's Samsung "
         "backend with the Exynos AI LiteCore SDK. The passes run without it, through "

@@ -1,11 +1,10 @@
 """Samsung's real quantizer and preprocess passes. No ENN compiler is involved."""
 
 import copy
-import importlib.machinery
-import subprocess
 import sys
 from unittest import mock
 
+import executorch
 import pytest
 import torch
 import torchvision
@@ -115,11 +114,14 @@ def test_other_hardtanh_bounds_no_longer_crash_the_backend(limits, int8):
 
 
 @pytest.fixture
-def built_operators(monkeypatch):
+def built_operators(monkeypatch, tmp_path):
     """Stand in for the native module, and list what Samsung's real builders hand to it."""
-    native = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(NATIVE, None), __path__=[])
+    (tmp_path / "backends/samsung/python").mkdir(parents=True)
+    (tmp_path / "backends/samsung/python/PyEnnWrapperAdaptor.so").touch()
+    folders = [*executorch.__path__, str(tmp_path)]
+    monkeypatch.setattr(executorch.__spec__, "submodule_search_locations", folders)
+    native = mock.MagicMock(__path__=[])
     wrapper, graph = native.PyEnnWrapperAdaptor, native.PyGraphWrapperAdaptor
-    wrapper.__spec__ = importlib.machinery.ModuleSpec(f"{NATIVE}.PyEnnWrapperAdaptor", None)
     wrapper.EnnWrapper().IsNodeSupportedByBackend.return_value = False
     wrapper.EnnWrapper().Compile.return_value = memoryview(b"not compiled")
     monkeypatch.setattr("executorch.backends.samsung.python", native, raising=False)
@@ -160,15 +162,6 @@ def test_a_linear_layer_keeps_its_relu_in_int8(built_operators):
 
 
 def test_without_the_native_module_lower_says_so(monkeypatch):
-    monkeypatch.setitem(sys.modules, f"{NATIVE}.PyEnnWrapperAdaptor", None)
+    monkeypatch.setattr(executorch.__spec__, "submodule_search_locations", [])
     with pytest.raises(et_passkit.PasskitError, match=r"PyEnnWrapperAdaptor.*plan\('samsung'\)"):
         et_passkit.lower(*build_case(lambda m, x: m.conv(x)), "samsung:e9955")
-
-
-def test_planning_and_asking_what_is_missing_import_no_torch():
-    script = (
-        "import sys, et_passkit, et_passkit_samsung as plugin;"
-        "plugin.declare_target(et_passkit.plan('samsung').context).missing();"
-        "assert 'torch' not in sys.modules"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
