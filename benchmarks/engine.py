@@ -67,10 +67,8 @@ def beside_the_peers() -> None:
     print(format_table(header, [(n, f"{a:.1f}", f"{b:.1f}", f"{b / a:.3f}") for n, a, b in rows]))
 
     replay = milliseconds(ExportPass(), lambda: programs[0].graph_module)
-    idle = [milliseconds(ours(name), lambda: programs[0]) for name in list(PEERS)[1:]]
-    print(
-        f"\nNo match on MobileNetV2: at most {max(idle):.2f} ms, {max(idle) / replay:.2%} of a replay"
-    )
+    idle = max(milliseconds(ours(name), lambda: programs[0]) for name in list(PEERS)[1:])
+    print(f"\nNo match on MobileNetV2: at most {idle:.2f} ms, {idle / replay:.2%} of a replay")
 
 
 def scaling() -> None:
@@ -107,13 +105,12 @@ def memory() -> None:
         plan = et_passkit.plan("arm", verify=verify)
         plan.pre_quant(exported)
         plan.transform(edge)
-        print(
-            f"1 GiB of weights, verify={verify}: peak {before} MiB, then {peak()} MiB ({peak() / before - 1:+.1%})"
-        )
+        print(f"1 GiB of weights, verify={verify}: the peak grows by {peak() / before - 1:.1%}")
 
 
 def start_up() -> None:
-    script = "import time; t = time.perf_counter(); import et_passkit; et_passkit.plan('arm'); print(time.perf_counter() - t)"
+    work = "import et_passkit; et_passkit.plan('arm')"
+    script = f"from time import perf_counter as now; t = now(); {work}; print(now() - t)"
     best = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
     print(f"import and plan(): {best:.2f} s")
     for arguments in (["--help"], ["plugins"], ["plan", "arm"]):

@@ -92,9 +92,7 @@ def channels_last_io() -> None:
             et_passkit.measure(*model, f"arm:{chip}", quantizer="int8", only=only)[1].estimate or 0
             for only in ([], ["arm.channels_last_io"])
         )
-        print(
-            f"squeeze_excite on {chip}: {stock:,} cycles, {ours:,} with channels_last_io ({ours / stock - 1:+.1%})"
-        )
+        print(f"squeeze_excite on {chip}: {stock:,} -> {ours:,} cycles ({ours / stock - 1:+.1%})")
 
 
 if __name__ == "__main__":

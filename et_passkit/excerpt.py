@@ -73,7 +73,7 @@ def excerpt(
         + [OutputSpec(OutputKind.USER_OUTPUT, named(node), None) for node in returned],
     )
     inputs = [values[node] for node in cut]
-    trees = map(pytree.tree_structure, ((tuple(inputs), {}), tuple(returned)))
+    in_tree, out_tree = map(pytree.tree_structure, ((tuple(inputs), {}), tuple(returned)))
     kept = set(map(program.state_name, weights))
     part = ExportedProgram(
         root=program.module,
@@ -81,7 +81,7 @@ def excerpt(
         graph_signature=signature,
         state_dict={name: tensor for name, tensor in exported.state_dict.items() if name in kept},
         range_constraints=exported.range_constraints,
-        module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *trees))],
+        module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], in_tree, out_tree))],
         example_inputs=(tuple(inputs), {}),
         constants={name: tensor for name, tensor in exported.constants.items() if name in kept},
         verifiers=exported.verifiers,

@@ -27,8 +27,11 @@ def add_to_recipe(recipe: ExportRecipe, target: Any, **plan_options: Any) -> Exp
         passes = [plan.pre_quant, *(quantization.pre_prepare_passes or ())]
         quantization = replace(quantization, pre_prepare_passes=passes)
         return replace(recipe, lowering_recipe=lowering, quantization_recipe=quantization)
-    passes = [
-        lambda method, program: plan.pre_quant(program),
-        *(recipe.aten_transform_passes or ()),
-    ]
-    return replace(recipe, lowering_recipe=lowering, aten_transform_passes=passes)
+    return replace(
+        recipe,
+        lowering_recipe=lowering,
+        aten_transform_passes=[
+            lambda method, program: plan.pre_quant(program),
+            *(recipe.aten_transform_passes or ()),
+        ],
+    )

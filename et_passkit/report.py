@@ -108,7 +108,7 @@ def _record(data: Mapping[str, Any]) -> PassRecord:
     def located(item: Mapping[str, Any]) -> Location | None:
         return item["location"] and Location(**item["location"])
 
-    def nodes(items: list[dict[str, Any]]) -> tuple[NodeView, ...]:
+    def nodes(items: list[Any]) -> tuple[NodeView, ...]:
         return tuple(NodeView(**item | {"inputs": tuple(item["inputs"])}) for item in items)
 
     nested = {

@@ -24,7 +24,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from et_passkit.engine import internals
-from et_passkit.engine.comparison import annotations
+from et_passkit.engine.comparison import notes_of
 from et_passkit.engine.program import Program
 from et_passkit.engine.values import dynamic_shapes_of
 from et_passkit.errors import PassError, PasskitError, one_line
@@ -82,7 +82,7 @@ class Reproducer:
         program = Program(self.program)._fork()
         program._generate_code()
         notes = [
-            {node.name: annotations(node) for node in module.graph.nodes if annotations(node)}
+            {node.name: notes_of(node) for node in module.graph.nodes if notes_of(node)}
             for module in program.modules()
         ]
         with staged(folder) as draft:
@@ -135,7 +135,7 @@ def _export(captured: Program, inputs: Sequence[Any]) -> ExportedProgram:
     program = torch.export.export(
         module, tuple(inputs), dynamic_shapes=dynamic_shapes_of(captured, inputs)
     )
-    notes = {node.name: annotations(node) for node in captured.graph.nodes}
+    notes = {node.name: notes_of(node) for node in captured.graph.nodes}
     for node in program.graph.nodes:
         origin = next(iter(node.meta.get("from_node", ())), None)
         node.meta.update(notes.get(origin.name if origin else node.name, {}))

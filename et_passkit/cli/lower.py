@@ -74,7 +74,7 @@ class Job:
                 PasskitWarning,
                 stacklevel=2,
             )
-        stock, trials, choice = None, "", {}
+        stock, trials, chosen = None, "", self.plan_options
         if self.tune:
             tuning = et_passkit.tune(
                 *(program, None, self.target),
@@ -82,17 +82,12 @@ class Job:
                 progress=lambda label, done, total: say(f"Trying {label}", done, total),
                 **options | self.plan_options,
             )
-            stock, trials, choice = (
-                tuning.stock.cost,
-                str(tuning),
-                {"only": tuning.best.passes, "enable": ()},
-            )
+            stock, trials = tuning.stock.cost, str(tuning)
+            chosen = chosen | {"only": tuning.best.passes, "enable": ()}
         elif self.compare:
             say("Lowering with no passes")
             stock = et_passkit.measure(program, None, self.target, only=[], **options)[1]
-        plan = et_passkit.plan(
-            self.target, **self.plan_options | choice, observers=[_Narrator(say)]
-        )
+        plan = et_passkit.plan(self.target, **chosen, observers=[_Narrator(say)])
         edge = et_passkit.measure(program, None, plan, **options)[0]
         plan.report.stock_cost = stock
         say("Serialising")

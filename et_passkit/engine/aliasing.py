@@ -63,7 +63,7 @@ def written(node: Node) -> list[Node]:
 def writers(graph: Graph) -> list[Node]:
     """The nodes that change an operand in place."""
     suspects = (*_TRANSPARENT_REGIONS, *_NORMS)
-    found = []
+    found: list[Node] = []
     for target in internals.called_targets(graph):
         nodes = graph.find_nodes(op="call_function", target=target)
         if _written_parameters(target) or op_name(nodes[0]) in suspects:

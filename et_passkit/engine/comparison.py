@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ _BOOKKEEPING = frozenset(
 )
 
 
-def annotations(node: Node) -> dict[str, Any]:
+def notes_of(node: Node) -> dict[str, Any]:
     """The part of ``node.meta`` that passes put there."""
     return {key: node.meta[key] for key in sorted(node.meta.keys() - _BOOKKEEPING, key=str)}
 
@@ -68,21 +69,20 @@ class Difference:
     @classmethod
     def between(cls, before: Program, after: Program) -> Difference:
         """Pair nodes that look the same, by name where that is possible, else in order."""
-        old = {node: _key(node, before) for node in before.nodes()}
-        by_name = {(node.name, key): node for node, key in reversed(old.items())}
         pairs: dict[Node, Node] = {}
-        renamed = []
-        for node in after.nodes():
-            key = _key(node, after)
-            if twin := by_name.pop((node.name, key), None):
-                pairs[node] = twin
-                del old[twin]
-            else:
-                renamed.append((node, key))
+        for old_module, module in zip(before.modules(), after.modules(), strict=False):
+            named = {node.name: node for node in old_module.graph.nodes}
+            for node in module.graph.nodes:
+                twin = named.get(node.name)
+                if twin and (_is_copy(twin, node) or _key(twin, before) == _key(node, after)):
+                    pairs[node] = twin
+        kept = set(pairs.values())
         waiting: dict[Hashable, deque[Node]] = defaultdict(deque)
-        for node, key in old.items():
-            waiting[key].append(node)
-        pairs |= {node: waiting[key].popleft() for node, key in renamed if waiting[key]}
+        for node in (node for node in before.nodes() if node not in kept):
+            waiting[_key(node, before)].append(node)
+        for node in [node for node in after.nodes() if waiting and node not in pairs]:
+            if twins := waiting.get(_key(node, after)):
+                pairs[node] = twins.popleft()
         for node, twin in list(pairs.items()):
             if _weight_differs(twin, before, node, after):
                 del pairs[node]
@@ -96,7 +96,8 @@ class Difference:
 
     def operator_counts(self) -> tuple[dict[str, int], dict[str, int]]:
         """How many more and how many fewer calls there are of each operator."""
-        old, new = (Counter(map(spelling, _calls(p))) for p in (self.before, self.after))
+        old = Counter(spelling(node) for node in self.removed() if node.op == "call_function")
+        new = Counter(spelling(node) for node in _calls(self.after) if node not in self.pairs)
         return dict(sorted((new - old).items())), dict(sorted((old - new).items()))
 
     def hunks(self) -> Iterator[Hunk]:
@@ -124,6 +125,16 @@ def _calls(program: Program) -> Iterator[Node]:
     return (node for node in program.nodes() if node.op == "call_function")
 
 
+def _is_copy(old: Node, new: Node) -> bool:
+    """A shortcut for most nodes: the fork made this one, and nothing has touched it since."""
+    return (
+        old.target == new.target
+        and old.meta.keys() == new.meta.keys()
+        and all(map(operator.is_, old.meta.values(), new.meta.values()))
+        and str((old.args, old.kwargs)) == str((new.args, new.kwargs))
+    )
+
+
 def _weight_differs(one: Node, first: Program, other: Node, second: Program) -> bool:
     if first.state_name(one) is None or not isinstance(first.stored(one), torch.Tensor):
         return False
@@ -138,7 +149,7 @@ def _operands(node: Node) -> list[Node]:
 
 def _key(node: Node, program: Program) -> Hashable:
     """All that a node is, apart from its name and from which activations it reads."""
-    notes = repr(annotations(node))
+    notes = repr(notes_of(node))
     if node.op == "call_function":
         operands = literals(node, program.state_name)
         return node.target, operands, _type(value(node)), node.meta.get("debug_handle"), notes
@@ -175,7 +186,7 @@ def _view(node: Node) -> NodeView:
         return not any(isinstance(item, Node) for item in (argument if many else [argument]))
 
     details = [str(argument) for argument in node.args if is_literal(argument)]
-    named = node.kwargs | annotations(node)
+    named = node.kwargs | notes_of(node)
     details += [f"{key}={item}" for key, item in named.items() if is_literal(item)]
     inputs = tuple(source.name for source in node.all_input_nodes)
     return NodeView(node.name, spelling(node), inputs, _type(value(node)), ", ".join(details))

@@ -180,7 +180,7 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors start at one address. ``data_ptr`` would end a `copy_on_write`."""
     address = torch._C._data_address  # type: ignore[attr-defined]
-    return address(first) == address(second) and first.storage_offset() == second.storage_offset()
+    return (address(first), first.storage_offset()) == (address(second), second.storage_offset())
 
 
 def call_on_fakes(target: Any, args: Any, kwargs: Any, mode: FakeTensorMode) -> Any:

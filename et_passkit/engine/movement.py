@@ -255,7 +255,7 @@ def _blocks(fine: torch.Tensor, coarse: torch.Tensor) -> Blocks | None:
     if not depth or coarse.shape != (batch, depth, height / rows, width / columns):
         return None
     split = fine.view(batch, channels, height // rows, rows, width // columns, columns)
-    unshuffled = split.permute(0, 1, 3, 5, 2, 4).reshape(coarse.shape)
+    unshuffled = split.permute(0, 1, 3, 5, 2, 4).reshape_as(coarse)
     order = _channel_order(unshuffled, coarse)
     return None if order is None else Blocks(rows, columns, order)
 

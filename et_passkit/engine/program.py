@@ -112,7 +112,7 @@ class Program:
         for part in expression:
             if part.op == "call_function":
                 args, kwargs = map_arg((part.args, part.kwargs), known.__getitem__)
-                known[part] = part.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+                known[part] = part.target(*args, **kwargs)  # type: ignore[operator]
             elif is_real(stored := self.stored(part)):
                 known[part] = internals.copy_on_write(stored.detach())
             else:

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import hypothesis
 import torch
@@ -94,7 +93,7 @@ def check_plugin(
     return findings
 
 
-def for_random_graphs(action: Callable[[Case], None], count: int, seed: int, **shape: Any) -> None:
+def for_random_graphs(action: Callable[[Case], None], count: int, seed: int) -> None:
     """Call an action on some `graphs`, the same ones for the same seed."""
     settings = hypothesis.settings(
         max_examples=max(count, 1),
@@ -106,7 +105,7 @@ def for_random_graphs(action: Callable[[Case], None], count: int, seed: int, **s
 
     @hypothesis.seed(seed)
     @settings
-    @hypothesis.given(graphs(**shape))
+    @hypothesis.given(graphs())
     def run(case: Case) -> None:
         action(case)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.export import Dim
 from et_passkit.testing.cases import Case, trained
 from et_passkit.testing.corpus import cond, fake_quantize
 
-_SCOPE = {"torch": torch, "nn": nn, "F": nn.functional, "math": math}
+_SCOPE: dict[str, Any] = {"torch": torch, "nn": nn, "F": nn.functional, "math": math}
 _SCOPE |= {"trained": trained, "fake_quantize": fake_quantize, "cond": cond}
 _LARGEST_TENSOR = 6000
 
@@ -27,14 +28,15 @@ _LARGEST_TENSOR = 6000
 class _Writer:
     """A model so far. Each statement gives a new 4-D tensor, and stays only if it runs."""
 
-    def __init__(self, draw: Callable[..., Any], shape: tuple[int, ...]) -> None:
-        self.draw = draw
-        self.shapes = {"x": shape}
+    def __init__(self, seed: int) -> None:
+        self.random = random.Random(seed)
+        sizes = (self.pick(2, 1), self.pick(3, 4, 8), self.pick(4, 8, 12), self.pick(6, 8))
+        self.shapes: dict[str, tuple[int, ...]] = {"x": sizes}
         self.lines: list[str] = []
         self.parts: dict[str, str] = {}
 
     def pick(self, *options: Any) -> Any:
-        return self.draw(strategies.sampled_from(options))
+        return self.random.choice(options)
 
     def part(self, source: str) -> str:
         """A layer or weight; now and then the same one again, which shares it."""
@@ -143,9 +145,7 @@ def _space_to_depth(g: _Writer, a: str) -> str:
         (0, 1, 3, 5, 4, 2),
         (0, 1, 2, 4, 3, 5),
     )
-    phases = g.draw(
-        strategies.permutations([(0, 0), (0, 1), (1, 0), g.pick((1, 1), (1, 1), (0, 0))])
-    )
+    phases = g.random.sample([(0, 0), (0, 1), (1, 0), g.pick((1, 1), (1, 1), (0, 0))], 4)
     return g.pick(
         f"{a}.reshape(n, c, h // {r}, {r}, w // {s}, {s}).permute{order}"
         f"{g.pick('', '.contiguous()')}.reshape(n, c * {r * s}, h // {r}, w // {s})",
@@ -244,19 +244,20 @@ _PHRASES: tuple[tuple[Callable[[_Writer, str], str], ...], ...] = (
 )
 
 
-@strategies.composite
-def graphs(draw: Callable[..., Any], max_phrases: int = 4, dynamic: bool = True) -> Case:
-    """A `Case` whose name is its source. Now and then ``torch.export`` rejects one."""
-    sizes = [
-        draw(strategies.sampled_from(options))
-        for options in ((2, 1), (4, 3, 8), (8, 4, 12), (8, 6))
-    ]
-    writer = _Writer(draw, tuple(sizes))
-    for phrase in draw(
-        strategies.lists(strategies.sampled_from(_PHRASES), min_size=1, max_size=max_phrases)
-    ):
+def graphs(max_phrases: int = 5) -> strategies.SearchStrategy[Case]:
+    """Cases whose name is their source. Now and then ``torch.export`` rejects one."""
+    # Hypothesis draws, and so shrinks, the list of phrases. Left to draw each detail as well, it
+    # would favour the first option of each, and repeat itself.
+    seeds = strategies.lists(strategies.integers(0, 2**32), min_size=2, max_size=max_phrases + 1)
+    return seeds.map(_write)
+
+
+def _write(seeds: list[int]) -> Case:
+    writer = _Writer(seeds[0])
+    for position, seed in enumerate(seeds[1:]):
+        writer.random.seed(f"{seeds[0]} {position} {seed}")
         latest = None
-        for template in phrase:
+        for template in writer.pick(*_PHRASES):
             latest = writer.add(template, latest)
             if writer.pick(*[False] * 7, True):  # Something comes between, or a second user.
                 writer.add(writer.pick(*_RARE), latest)
@@ -264,5 +265,5 @@ def graphs(draw: Callable[..., Any], max_phrases: int = 4, dynamic: bool = True)
     returned = (
         f"{last}, {writer.pick(*earlier)}" if earlier and writer.pick(False, False, True) else last
     )
-    axis = writer.pick(None, None, None, 0, 0, 2) if dynamic else None
+    axis = writer.pick(None, None, None, 0, 0, 2)
     return writer.case(returned, [], None if axis is None else ({axis: Dim.AUTO(max=32)},))

@@ -112,9 +112,9 @@ def _bind(example: Sequence[Any], expected: Sequence[Any]) -> dict[sympy.Symbol,
         else:
             continue
         for actual, size in zip(item, fake, strict=True):
-            unknown = expression(size).xreplace(binding)
-            if len(free := getattr(unknown, "free_symbols", ())) == 1:
-                (symbol,) = free
+            unknown = sympy.sympify(expression(size).xreplace(binding))
+            if len(unknown.free_symbols) == 1:
+                (symbol,) = unknown.free_symbols
                 roots = [actual] if unknown == symbol else sympy.solve(unknown - actual, symbol)
                 if roots:
                     binding[symbol] = int(roots[0])
@@ -198,7 +198,7 @@ def _is_mask(example: torch.Tensor) -> bool:
 
 
 def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+    return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype).copy_(tensor)
 
 
 def _in_order_of(item: Any, fake: Any) -> Any:

@@ -127,9 +127,8 @@ class _Comparison:
             return None
         if self.exact:
             found = tolerance.excess(old.value, new.value, 0)
-            dense = [side.get((call, name)) for side in self._dense] if found else []
-            if dense and None not in dense:
-                return tolerance.excess(dense[0], dense[1], 0)
+            if found and all((call, name) in side for side in self._dense):
+                return tolerance.excess(self._dense[0][call, name], self._dense[1][call, name], 0)
             return found
         allowed = tolerance.rounding_allowance(old.value, old.node)
         if self.sample.label != EXAMPLE:  # Where our own inputs overflowed, nothing was promised.

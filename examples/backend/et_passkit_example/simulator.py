@@ -22,7 +22,7 @@ def _run(step: dict[str, Any], operands: list[np.ndarray]) -> np.ndarray:
             return np.array(step["data"], dtype=np.float32)
         case "conv", [image, weight, *bias]:
             padded = np.pad(image, [(0, 0), *((side, side) for side in step["pad"]), (0, 0)])
-            windows = sliding_window_view(padded, weight.shape[1:3], axis=(1, 2))
+            windows = sliding_window_view(padded, weight.shape[1:3], axis=(1, 2))  # type: ignore[call-overload]
             windows = windows[:, :: step["stride"][0], :: step["stride"][1]]
             return np.clip(
                 np.einsum("nyxcij,oijc->nyxo", windows, weight) + sum(bias), *step["clamp"]
