@@ -67,6 +67,7 @@ def _read_name(text: str) -> Context:
 
 
 def _claim(partitioner: Any, plugins: list[Plugin]) -> Context:
+    partitioner = getattr(partitioner, "_passkit_wrapped", partitioner)
     if named := getattr(partitioner, "passkit_target", None):
         return replace(_read_name(named), partitioner=partitioner)
     kind = type(partitioner)

@@ -29,7 +29,7 @@ class Plugin:
     name: str
     distribution: str
     version: str
-    _manager: pluggy.PluginManager | Exception
+    _manager: pluggy.PluginManager | BaseException
 
     def __str__(self) -> str:
         return f"{self.distribution} {self.version}"
@@ -52,7 +52,7 @@ class Plugin:
         return self._call("use_core_passes", context, dict) or {}
 
     def _call(self, hook: str, context: Context, convert: Any) -> Any:
-        if isinstance(self._manager, Exception):
+        if isinstance(self._manager, BaseException):
             raise self._fault(describe(self._manager)) from self._manager
         try:
             results = getattr(self._manager.hook, hook)(context=context)
@@ -80,7 +80,7 @@ def load(entry: importlib_metadata.EntryPoint) -> Plugin:
     try:
         _check_host_version(metadata.get_all("Requires-Dist") or [])
         return Plugin(*identity, _register(entry.load()))
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # An SDK may exit when it finds no licence.
         return Plugin(*identity, error)
 
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import executorch.kernels.quantized  # noqa: F401  to_executorch needs these for q/dq on the CPU.
 import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
@@ -16,7 +17,7 @@ from et_passkit.engine.ops import op_name
 from et_passkit.engine.program import Program
 from et_passkit.entrances import our_errors_unwrapped
 from et_passkit.errors import PasskitError, one_line
-from et_passkit.partitioners import hooks_paused, own_plan, unwrapped
+from et_passkit.partitioners import hooks_paused, own_plan
 from et_passkit.planning import Plan
 from et_passkit.quantizing import Call, as_call, quantize
 from et_passkit.records import Cost
@@ -106,7 +107,7 @@ def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 def as_plan(target: Any, options: dict[str, Any]) -> Plan:
     if not isinstance(target, Plan):
-        return (not options and own_plan(target)) or planning.plan(unwrapped(target), **options)
+        return (not options and own_plan(target)) or planning.plan(target, **options)
     if options:
         raise PasskitError(f"The target is a Plan already. Give {', '.join(options)} to plan().")
     return target

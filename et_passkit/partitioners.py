@@ -60,21 +60,21 @@ class PassesMixin:
 
 class _Forwarding(Partitioner):
     def __init__(self, partitioner: Partitioner) -> None:
-        self.partitioner = partitioner
+        self._passkit_wrapped = partitioner
 
     @property
     def spec(self) -> Any:
-        return getattr(self.partitioner, "spec", {})
+        return getattr(self._passkit_wrapped, "spec", {})
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        return self.partitioner.partition(exported_program)
+        return self._passkit_wrapped.partition(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        return self.partitioner.ops_to_not_decompose(ep)
+        return self._passkit_wrapped.ops_to_not_decompose(ep)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         with hooks_paused():
-            return self.partitioner.transform_for_pre_decomposition(exported_program)
+            return self._passkit_wrapped.transform_for_pre_decomposition(exported_program)
 
 
 class WithPasses(PassesMixin, _Forwarding):
@@ -102,10 +102,6 @@ class WithPasses(PassesMixin, _Forwarding):
 
 def own_plan(partitioner: object) -> Plan | None:
     return partitioner.passkit_plan if isinstance(partitioner, PassesMixin) else None
-
-
-def unwrapped(partitioner: Any) -> Any:
-    return partitioner.partitioner if isinstance(partitioner, WithPasses) else partitioner
 
 
 def to_edge_transform_and_lower(

@@ -22,14 +22,15 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Location:
-    """A line of the user's model."""
+    """A line of the user's model. ``layer`` is set if the line is torch's, as in a Sequential."""
 
     file: str
     line: int
     code: str = ""
+    layer: str = ""
 
     def __str__(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}"
+        return f"layer {self.layer}" if self.layer else f"{PurePath(self.file).name}:{self.line}"
 
 
 @dataclass(frozen=True)

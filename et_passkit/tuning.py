@@ -15,7 +15,6 @@ from torch.export import ExportedProgram
 
 from et_passkit.errors import PasskitError, one_line
 from et_passkit.lowering import capture, measure, split_options
-from et_passkit.partitioners import unwrapped
 from et_passkit.planning import Plan, plan
 from et_passkit.records import Cost
 from et_passkit.spec import canonical_names
@@ -73,14 +72,14 @@ def tune(
         lowering["calibration"] = list(lowering["calibration"])
     if isinstance(target, Plan):
         raise PasskitError("tune makes the plan itself. Give it a target name or a partitioner.")
-    defaults = plan(unwrapped(target), **planning)
+    defaults = plan(target, **planning)
     pinned = {
         name for key in ("enable", "disable") for name in canonical_names(planning.pop(key, ()))
     }
     planning.pop("only", None)
 
     def plan_of(passes: Iterable[str], **changes: Any) -> Plan:
-        return plan(unwrapped(target), only=passes, **planning | changes)
+        return plan(target, only=passes, **planning | changes)
 
     def attempt(label: str, passes: frozenset[str]) -> Trial:
         try:

@@ -31,6 +31,7 @@ def test_plugins_recognise_their_partitioners_and_chips():
         == "arm:ethos-u85-256"
     )
     assert et_passkit.plan(type("Mine", (XnnpackPartitioner,), {})()).target == "xnnpack"
+    assert et_passkit.plan(WithPasses(XnnpackPartitioner())).target == "xnnpack"
     with pytest.raises(PasskitError, match="No plugin recognises Nothing"):
         et_passkit.plan(Nothing())
 

@@ -128,8 +128,13 @@ def test_a_failed_import_keeps_its_original_error(install):
     assert "missing_sdk" in str(plan("arm"))
 
 
+def test_a_plugin_that_exits_on_import_stops_only_its_own_target(install):
+    install("acme", "raise SystemExit('no licence')")
+    assert "no licence" in str(plan("arm"))
+
+
 def test_a_plugin_for_a_newer_host_is_not_imported(install):
-    install("acme", "raise SystemExit", requires="ET_Passkit[testing] (>=99)")
+    install("acme", "import future_api", requires="ET_Passkit[testing] (>=99)")
     with pytest.raises(PasskitError, match=r"needs et-passkit>=99.*Upgrade et-passkit"):
         plan("acme")
 

@@ -54,9 +54,16 @@ def test_a_record_says_what_changed_and_why_not(report):
     )
     (remark,) = fusion.remarks
     line = Model.forward.__code__.co_firstlineno + 1
-    assert str(remark) == f"convolution at test_report.py:{line} not fused: its output has 2 users"
+    assert str(remark) == f"conv2d at test_report.py:{line} not fused: its output has 2 users"
     assert remark.location.code == "y = self.conv(x.sin().clone())"
     assert str(remark) in str(report)
+
+
+def test_a_remark_names_the_layer_where_all_the_code_is_from_torch():
+    plan = et_passkit.plan("xnnpack")
+    layers = nn.Sequential(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)))
+    plan.pre_quant(torch.export.export(layers, (torch.randn(2, 3, 4, 4),)))
+    assert "batch_norm at layer 0.1 not folded: it is in training mode" in str(plan.report)
 
 
 def test_json_loses_nothing(report):

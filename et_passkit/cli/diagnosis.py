@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import os
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -35,7 +37,8 @@ def replay(folder: Path, shrink: bool, verbose: bool) -> None:
 def check(name: str, graphs: int, as_json: bool, verbose: bool) -> None:
     if importlib.util.find_spec("hypothesis") is None:
         raise PasskitError("check needs Hypothesis. Install et-passkit with its extra, [testing].")
-    with working(verbose) as say:
+    with working(verbose) as say, tempfile.TemporaryDirectory() as caches:
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", caches)  # Not the user's folder.
         from et_passkit.testing import check_plugin
 
         say(f"Checking {name}")

@@ -91,7 +91,7 @@ class Job:
         edge = et_passkit.measure(program, None, plan, **options)[0]
         plan.report.stock_cost = stock
         say("Serialising")
-        return _serialised(edge), plan.report, trials
+        return edge.to_executorch().buffer, plan.report, trials
 
     def _files(self, program: bytes, report: Report) -> dict[Path, bytes]:
         if self.report is None:
@@ -99,12 +99,6 @@ class Job:
         as_json = self.report.suffix.lower() == ".json"
         text = report.to_json() if as_json else report.to_html(Path(self.model).name)
         return {self.output: program, self.report: text.encode(errors="replace")}
-
-
-def _serialised(edge: Any) -> bytes:
-    import executorch.kernels.quantized  # noqa: F401  Quantize nodes on the CPU need its out variants.
-
-    return edge.to_executorch().buffer
 
 
 class _Narrator(Observer):

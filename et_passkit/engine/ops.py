@@ -84,6 +84,12 @@ def spelling(node: Node) -> str:
     return op.overloadpacket.__name__ if op else op_name(node)
 
 
+def written_as(node: Node) -> str:
+    """The operator as the model's author called it, where it is still that operator."""
+    called = [*node.meta.get("torch_fn", ("", ""))[1].split("."), ""][1]
+    return called if _NAMES.get(called, called) == op_name(node) else spelling(node)
+
+
 def find(graph: Graph, names: Collection[str]) -> list[Node]:
     """The nodes with these `op_name`s, in graph order. Other nodes cost nothing."""
     targets = [t for t in internals.called_targets(graph) if _target_name(t) in names]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +19,11 @@ _TORCH = Path(torch.__file__).parent
 
 
 def locate(node: Node) -> Location | None:
-    return _innermost_user_frame(node.meta.get("stack_trace") or "")
+    found = _innermost_user_frame(node.meta.get("stack_trace") or "")
+    layers = node.meta.get("nn_module_stack")
+    if found and layers and _is_torch(found.file):
+        return replace(found, layer=next(reversed(layers.values()))[0])
+    return found
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,11 +33,13 @@ def _innermost_user_frame(stack_trace: str) -> Location | None:
         for frame in _FRAME.finditer(stack_trace)
         if not frame["file"].startswith("<eval_with_key>")
     ]
-    users = [frame for frame in frames if not _is_torch(Path(frame.file))]
+    users = [frame for frame in frames if not _is_torch(frame.file)]
     return next(reversed(users or frames), None)
 
 
-def _is_torch(file: Path) -> bool:
+@functools.cache
+def _is_torch(name: str) -> bool:
+    file = Path(name)
     # A saved program may come from another installation.
     return (
         file.is_relative_to(_TORCH)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from et_passkit.engine import internals, values
 from et_passkit.engine.editor import Editor
-from et_passkit.engine.ops import spelling
+from et_passkit.engine.ops import written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
 from et_passkit.errors import PasskitError
@@ -52,7 +52,7 @@ class Draft:
         return Editor(self.program, node, self._mode)
 
     def remark(self, node: Node, text: str) -> None:
-        self.remarks.append(Remark(node.name, spelling(node), text, locate(node)))
+        self.remarks.append(Remark(node.name, written_as(node), text, locate(node)))
 
     @functools.cached_property
     def _mode(self) -> internals.FakeTensorMode:
