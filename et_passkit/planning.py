@@ -160,7 +160,13 @@ def plan(
         wanted = step.spec.default if chosen is None else step.name in chosen
         return (wanted or step.name in enabled) and step.name not in disabled
 
-    steps = [with_options(step, settings.get(step.name, {})) for step in filter(runs, found.steps)]
+    running = {step.name for step in filter(runs, found.steps)}
+    named = enabled | (chosen or set())
+    steps = [
+        with_options(step, settings.get(step.name, {}))
+        for step in filter(runs, found.steps)
+        if step.name in named or running.isdisjoint(step.spec.unless)
+    ]
     return Plan(
         found, Settings(verify, on_failure, reproducers, tuple(observers)), tuple(order(steps))
     )

@@ -68,6 +68,8 @@ class PassSpec:
             that this pass annotated, from the value that PyTorch computed.
         changes_interface: The pass changes the dim order of inputs or outputs on purpose.
         tunable: The pass is for speed alone, so `tune` may switch it on or off.
+        unless: Passes that make this one pointless. With one of them in the plan, it is off by
+            default.
     """
 
     name: str
@@ -84,6 +86,7 @@ class PassSpec:
     meaning: Lazy | None = None
     changes_interface: bool = False
     tunable: bool = False
+    unless: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _PASS_NAME.fullmatch(self.name.strip()):
@@ -97,7 +100,7 @@ class PassSpec:
             )
         object.__setattr__(self, "name", canonical(self.name))
         object.__setattr__(self, "targets", self.targets or self.namespace)
-        for plural in ("after", "before", "targets", "scopes"):
+        for plural in ("after", "before", "targets", "scopes", "unless"):
             object.__setattr__(self, plural, canonical_names(getattr(self, plural)))
         if isinstance(self.emits, str):
             object.__setattr__(self, "emits", (self.emits,))
