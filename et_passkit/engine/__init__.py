@@ -1,5 +1,6 @@
 """What a pass is written with. Importing this imports torch and ExecuTorch."""
 
+from et_passkit.engine.channels import Channelwise, Producer
 from et_passkit.engine.convolution import Convolution, float_weight
 from et_passkit.engine.editor import Editor
 from et_passkit.engine.movement import Blocks, Movement, movements_into, moves_data
@@ -23,12 +24,14 @@ from et_passkit.engine.sizes import is_static, same_shape, same_size
 __all__ = [
     "MOVEMENTS",
     "Blocks",
+    "Channelwise",
     "Convolution",
     "Draft",
     "Editor",
     "GraphPass",
     "Grid",
     "Movement",
+    "Producer",
     "Program",
     "Refusal",
     "Rewrite",

@@ -83,6 +83,13 @@ class Convolution:
         settings = map(list, (new.stride, new.padding, new.dilation))
         return edit.call(op, new.input, new.weight, new.bias, *settings, new.groups)
 
+    def replace(self, edit: Editor, **changes: Any) -> None:
+        """Put the convolution, rebuilt with ``changes``, in its own place with its own strides."""
+        # A result takes its strides from the input. A copy there keeps a batch norm fusable.
+        source = edit.strided_like(changes.pop("input", self.input), self.node)
+        rebuilt = self.rebuild(edit, input=source, **changes)
+        edit.replace(self.node, edit.strided_like(rebuilt, self.node))
+
 
 def float_weight(node: Node, program: Program, role: str = "weight") -> torch.Tensor:
     """The values of a weight that a fold may rework, or a refusal."""

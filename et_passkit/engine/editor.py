@@ -15,7 +15,7 @@ from et_passkit.engine.internals import FakeTensorMode, OpOverload
 from et_passkit.engine.ops import arguments, by_schema, op_name, shape, users, value
 from et_passkit.engine.program import Program
 from et_passkit.engine.quantization import Grid
-from et_passkit.engine.sizes import expression, is_static
+from et_passkit.engine.sizes import dim_order, expression, is_static, same_size
 
 aten = torch.ops.aten
 _PROVENANCE = ("stack_trace", "nn_module_stack", "from_node", "debug_handle", "custom", "seq_nr")
@@ -61,6 +61,20 @@ class Editor:
 
     def permute(self, node: Node, dims: Sequence[int]) -> Node:
         return self.call(aten.permute.default, node, list(dims))
+
+    def strided_like(self, node: Node, other: Node) -> Node:
+        """The node, copied if its axes lie in memory in another order than those of ``other``.
+
+        A later ``view`` that works on ``other`` may fail on other strides.
+        """
+        ours, order = dim_order(value(node)), dim_order(value(other))
+        long = {axis for axis in order if not same_size(shape(node)[axis], 1)}
+        if [axis for axis in ours if axis in long] == [axis for axis in order if axis in long]:
+            return node
+        if list(order) == sorted(order):
+            return self.call(aten.contiguous.default, node)
+        dense = self.call(aten.contiguous.default, self.permute(node, order))
+        return self.permute(dense, [order.index(axis) for axis in range(len(order))])
 
     def constant(self, tensor: torch.Tensor, name: str = "constant") -> Node:
         """Add a weight, named after the anchor and ``name``. Branches cannot own weights."""
