@@ -6,6 +6,7 @@ import importlib.util
 from typing import Any
 
 from et_passkit import Context, PassSpec, Target, hookimpl
+from et_passkit_arm import rules
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 
@@ -23,7 +24,12 @@ def declare_target(context: Context) -> Target:
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
-    return {"core.remove_redundant_ops": {"backend_chooses_layout": True}}
+    return rules.core_passes(rules.family_of(context.chip))
+
+
+@hookimpl
+def pre_quant_passes(context: Context) -> list[PassSpec]:
+    return rules.speed_passes(rules.family_of(context.chip))
 
 
 @hookimpl

@@ -1,0 +1,133 @@
+"""``arm.pack_pixels``"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from et_passkit.engine import (
+    Convolution,
+    Editor,
+    Program,
+    Rewrite,
+    float_weight,
+    only_user,
+    op_name,
+    require,
+    shape,
+    users,
+)
+from et_passkit_arm.storage import reinterpret, require_plain
+
+aten = torch.ops.aten
+_DEPTH_STEP, _TAP_STEP = 8, 4
+_PACK = 2
+_LEAST_GAIN = 1.25
+_ACTIVATIONS = "relu relu6 hardtanh leaky_relu silu hardswish gelu sigmoid tanh".split()
+_CROP_FOR_FREE = "convolution max_pool2d avg_pool2d mul".split()
+
+
+@dataclass(frozen=True)
+class Thin:
+    """A convolution with few input channels, and its form over pairs of pixels."""
+
+    conv: Convolution
+    left: int
+    """The padding on the left."""
+
+    @property
+    def result(self) -> Node:
+        """The activation if there is one, which is fused only straight after the convolution."""
+        user = only_user(self.conv.node)
+        return user if user and op_name(user) in _ACTIVATIONS else self.conv.node
+
+    @property
+    def outputs(self) -> int:
+        """How many output pixels belong to one pair."""
+        return _PACK // self.conv.stride[1]
+
+    @property
+    def padding(self) -> int:
+        return math.ceil(self.left / _PACK)
+
+    @property
+    def starts(self) -> list[int]:
+        """Where the kernel of each output pixel starts in the packed kernel."""
+        return [self.padding * _PACK - self.left + k for k in range(self.outputs)]
+
+    @property
+    def taps(self) -> int:
+        return math.ceil((self.starts[-1] + self.conv.kernel[1]) / _PACK)
+
+    @property
+    def width(self) -> int:
+        """The width of the packed result, in output pixels."""
+        pairs = shape(self.conv.input)[3] // _PACK + 2 * self.padding - self.taps + 1
+        return pairs * self.outputs
+
+
+class PackPixels(Rewrite[Thin]):
+    """The multipliers take 8 input channels at a time, so 3 channels leave most of them idle.
+
+        conv(x, w)  ->  conv(x with each pair of pixels as one, w to match)
+
+    With channels innermost the pairs are a view, and the kernel needs about half the taps.
+    """
+
+    anchors = ("convolution",)
+    verb = "packed"
+
+    def match(self, node: Node, program: Program) -> Thin | None:
+        conv = Convolution.at(node)
+        if conv is None or conv.transposed or len(conv.kernel) != 2 or conv.padding is None:
+            return None
+        plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.stride[1] <= _PACK
+        if not plain or shape(conv.weight)[1] * _PACK > _DEPTH_STEP:
+            return None
+        found, (rows, columns) = Thin(conv, conv.padding[1]), conv.kernel
+        steps = [math.ceil(rows * taps / _TAP_STEP) for taps in (columns, found.taps)]
+        return found if steps[0] >= _LEAST_GAIN * steps[1] else None
+
+    def check(self, found: Thin, program: Program) -> None:
+        conv = found.conv
+        require_plain(conv.input)
+        require(shape(conv.input)[3] % _PACK == 0, "its input has an odd width")
+        require(found.width >= shape(conv.node)[3], "its last window starts in the padding")
+        user = only_user(conv.node)
+        require(not user or op_name(user) != "batch_norm", "a batch norm has yet to fold into it")
+        require(
+            found.width == shape(conv.node)[3]
+            or all(op_name(reader) in _CROP_FOR_FREE for reader in users(found.result)),
+            "its spare column would have to be cropped by a copy",
+        )
+        for role, node in (("weight", conv.weight), ("bias", conv.bias)):
+            if node is not None:
+                float_weight(node, program, role)
+
+    def replace(self, found: Thin, edit: Editor) -> None:
+        conv = found.conv
+        assert conv.padding is not None
+        weight = float_weight(conv.weight, edit.program)
+        shifted = weight.new_zeros(found.outputs, *weight.shape[:3], found.taps * _PACK)
+        for kernel, start in zip(shifted, found.starts, strict=True):
+            kernel[..., start : start + conv.kernel[1]] = weight
+        _, _, height, width = shape(conv.input)
+        packed = conv.rebuild(
+            edit,
+            input=reinterpret(edit, conv.input, height, width // _PACK),
+            weight=shifted.flatten(0, 1).unflatten(3, (-1, _PACK)).movedim(4, 1).flatten(1, 2),
+            bias=conv.bias and float_weight(conv.bias, edit.program).repeat(found.outputs),
+            stride=(conv.stride[0], 1),
+            padding=(conv.padding[0], found.padding),
+        )
+        old = found.result
+        if old is not conv.node:
+            packed = edit.call_like(old, input=packed)
+        _, _, height, width = shape(old)
+        result = packed if found.outputs == 1 else reinterpret(edit, packed, height, found.width)
+        if found.width > width:
+            result = edit.call(aten.slice.Tensor, result, 3, 0, width)
+        edit.replace(old, edit.strided_like(result, old))

@@ -1,0 +1,71 @@
+"""``arm.split_depth_to_space``"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from et_passkit.engine import (
+    MOVEMENTS,
+    Blocks,
+    Editor,
+    Movement,
+    Producer,
+    Program,
+    Rewrite,
+    is_tensor,
+    movements_into,
+    shape,
+)
+from et_passkit_arm.storage import reinterpret, require_plain
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Scattered:
+    movement: Movement
+    blocks: Blocks
+    producer: Producer
+
+
+class SplitDepthToSpace(Rewrite[Scattered]):
+    """One convolution for each row of a block writes its pixels where they belong.
+
+        pixel_shuffle(conv(x, w), r)  ->  cat([conv(x, w[row]) for row in range(r)], width)
+
+    With channels innermost, that concatenation already is the fine image, and Vela does it in
+    place. The stock lowering needs 15 transposes.
+    """
+
+    anchors = MOVEMENTS
+    verb = "split"
+
+    def match(self, node: Node, program: Program) -> Scattered | None:
+        if not is_tensor(node) or len(shape(node)) != 4:
+            return None
+        for movement in movements_into(node):
+            if blocks := movement.depth_to_space():
+                if blocks.rows == 1 and movement.operators == ["permute", "view", "permute"]:
+                    return None
+                producer = Producer.of(movement.source, movement.nodes, program)
+                return Scattered(movement, blocks, producer)
+        return None
+
+    def check(self, found: Scattered, program: Program) -> None:
+        require_plain(found.movement.source)
+        found.movement.require_replaceable(program)
+
+    def replace(self, found: Scattered, edit: Editor) -> None:
+        blocks, result = found.blocks, found.movement.result
+        channels = torch.tensor(blocks.order).argsort().view(-1, blocks.rows, blocks.columns)
+        rows = [
+            found.producer.reorder(edit, row.flatten().tolist())
+            for row in channels.permute(1, 2, 0)
+        ]
+        joined = edit.call(aten.cat.default, rows, 3) if len(rows) > 1 else rows[0]
+        fine = reinterpret(edit, joined, *shape(result)[2:])
+        edit.replace(result, edit.strided_like(fine, result))
+        found.producer.erase(edit)

@@ -1,0 +1,64 @@
+"""``arm.transpose_inputs``"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from et_passkit.engine import (
+    Convolution,
+    Editor,
+    Program,
+    Rewrite,
+    is_pointwise,
+    is_tensor,
+    require,
+    shape,
+    users,
+    value,
+)
+from et_passkit_arm.storage import FEW_CHANNELS, channels_first, reinterpret, require_plain
+
+aten = torch.ops.aten
+_RUN = 8
+
+
+class TransposeInputs(Rewrite[Convolution]):
+    """The NPU transposes an image of few channels pixel by pixel. Its multipliers do it faster.
+
+        conv(image)  ->  conv(one_hot_conv(image as planes of 8-pixel runs))
+
+    The one-hot kernel reads a run from each plane and writes those pixels interleaved.
+    """
+
+    anchors = ("convolution",)
+    verb = "given a transposed input"
+
+    def match(self, node: Node, program: Program) -> Convolution | None:
+        conv = Convolution.at(node)
+        if conv is None or len(conv.kernel) != 2 or not _is_planar_input(conv.input, program):
+            return None
+        require_plain(conv.input)
+        return conv if 1 < shape(conv.input)[1] <= FEW_CHANNELS else None
+
+    def check(self, conv: Convolution, program: Program) -> None:
+        _, _, height, width = shape(conv.input)
+        require(height * width % _RUN == 0, f"its pixels are no multiple of {_RUN}")
+        require(len(users(conv.input)) == 1, "the image is also used elsewhere")
+
+    def replace(self, conv: Convolution, edit: Editor) -> None:
+        batch, channels, height, width = shape(conv.input)
+        planes = channels_first(edit, edit.reshape(conv.input, [batch, channels, -1, _RUN]))
+        one_hot = torch.eye(_RUN * channels).view(-1, _RUN, channels, 1)
+        runs = edit.call(aten.conv2d.default, planes, edit.constant(one_hot, "interleave"))
+        conv.replace(edit, input=reinterpret(edit, runs, height, width))
+
+
+def _is_planar_input(node: Node, program: Program) -> bool:
+    """Whether a value is an input that arrives plane by plane, perhaps normalised on the way."""
+    while is_pointwise(node):
+        sources = [n for n in node.all_input_nodes if is_tensor(n) and not program.is_constant(n)]
+        if len(sources) != 1:
+            return False
+        (node,) = sources
+    return node in program.user_inputs() and value(node).is_contiguous()
