@@ -162,7 +162,7 @@ class Routes:
             return tuple(known[k] for k in numbers.flatten().tolist())
 
         args, kwargs = map_arg((node.args, node.kwargs), numbered)
-        result = node.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
         self._places[node] = named(result) if is_tensor(node) else list(map(named, result))
 
     def _require_unchanged(self, node: Node, sources: list[Node]) -> None:

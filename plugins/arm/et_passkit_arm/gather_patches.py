@@ -98,7 +98,7 @@ class GatherPatches(Rewrite[Convolution | Gathered]):
         assert conv.padding is not None  # "same" padding has a stride of 1.
         patch = tuple(stride if stride > MAX_STRIDE else 1 for stride in conv.stride)
         x, weight = conv.input, float_weight(conv.weight, edit.program)
-        padding, margins = list(conv.padding), []
+        padding, margins = list(conv.padding), list[int]()
         for axis, side in enumerate(patch):
             size, taps = shape(x)[2 + axis], math.ceil(conv.kernel[axis] / side)
             spare = [0, 0] * (len(patch) - 1 - axis) + [0, taps * side - conv.kernel[axis]]

@@ -52,7 +52,7 @@ def channel_axis(node: Node) -> int:
             axes = [axes[dims.index(axis)] for axis in range(len(axes))]
         elif name == "transpose":
             first, second = node.args[1:3]
-            axes[first], axes[second] = axes[second], axes[first]  # type: ignore[index, call-overload]
+            axes[first], axes[second] = axes[second], axes[first]  # type: ignore[index]
         elif name in ("view", "flatten") and same_shape(shape(node)[:2], shape(sources[0])[:2]):
             return axes[1 if len(axes) > 1 and channel_axis(sources[0]) == 1 else -1]
         elif name not in _KEEP_AXES:
