@@ -56,9 +56,9 @@ class _Model(nn.Module):
 
 
 def trained(norm: Any) -> Any:
-    """A batch norm whose statistics and scales are not the ones that do nothing."""
+    """A norm layer whose statistics and scales are not the ones that do nothing."""
     with torch.no_grad():
-        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-            if tensor is not None:
+        for tensor in norm.state_dict().values():
+            if tensor.is_floating_point():
                 tensor.uniform_(0.5, 2.0)
     return norm

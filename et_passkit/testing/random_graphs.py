@@ -22,7 +22,7 @@ from et_passkit.testing.corpus import cond, fake_quantize
 
 _SCOPE: dict[str, Any] = {"torch": torch, "nn": nn, "F": nn.functional, "math": math}
 _SCOPE |= {"trained": trained, "fake_quantize": fake_quantize, "cond": cond}
-_LARGEST_TENSOR = 6000
+_LARGEST_TENSOR = 20_000
 
 
 class _Writer:
@@ -30,7 +30,12 @@ class _Writer:
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
-        sizes = (self.pick(2, 1), self.pick(3, 4, 8), self.pick(4, 8, 12), self.pick(6, 8))
+        sizes = (
+            self.pick(2, 1),
+            self.pick(3, 3, 4, 8),
+            self.pick(4, 8, 12, 16),
+            self.pick(6, 8, 32),
+        )
         self.shapes: dict[str, tuple[int, ...]] = {"x": sizes}
         self.lines: list[str] = []
         self.parts: dict[str, str] = {}
@@ -201,6 +206,21 @@ def _reshaping(g: _Writer, a: str) -> str:
     )
 
 
+def _attention(g: _Writer, a: str) -> str:
+    c = g.shapes[a][1]
+    norm, project = g.part(f"trained(nn.LayerNorm({c}))"), g.part(f"nn.Linear({c}, 12)")
+    parts = g.pick("chunk(3, -1)", "reshape(n, h * w, 3, 4).permute(2, 0, 1, 3).unbind(0)")
+    mixed = g.pick(
+        "F.scaled_dot_product_attention(q, k, v)",
+        "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+        f"(q @ k.transpose(1, 2)).softmax({g.pick(-1, -1, 1)}) @ v",
+        "q * k.sigmoid() + v",
+    )
+    kept = g.pick("", "[:, :1]", "[:, -2:]", "[:, 0][:, None]", "[..., 1:]")
+    tokens = f"{norm}({a}.flatten(2).transpose(1, 2))"
+    return f"q, k, v = {project}({tokens}).{parts}; ({mixed}){kept}.unsqueeze(1)"
+
+
 def _joining(g: _Writer, a: str) -> str:
     b = g.like(a)
     gain = g.part(f"nn.Parameter(torch.randn({g.shapes[a][1]}, 1, 1))")
@@ -234,9 +254,11 @@ def _branch(g: _Writer, a: str) -> str:
 _RARE = (_handwritten, _copy, _reduction, _reshaping, _joining, _mutation, _quantization)
 # Passes match a layer together with its neighbours, so these are drawn as a unit.
 _PHRASES: tuple[tuple[Callable[[_Writer, str], str], ...], ...] = (
-    *((template,) for template in (*_RARE, _space_to_depth, _convolution, _branch)),
+    *((template,) for template in (*_RARE, _space_to_depth, _convolution, _branch, _attention)),
     *((template, _convolution) for template in (_space_to_depth, _shuffle, _pad)),
     (_convolution, _activation),
+    (_convolution, _attention),
+    (_convolution, _reduction),
     (_convolution, _batch_norm, _activation),
     (_convolution, _depth_to_space),
     (_convolution, _shuffle, _convolution),
@@ -265,5 +287,5 @@ def _write(seeds: list[int]) -> Case:
     returned = (
         f"{last}, {writer.pick(*earlier)}" if earlier and writer.pick(False, False, True) else last
     )
-    axis = writer.pick(None, None, None, 0, 0, 2)
+    axis = writer.pick(*[None] * 7, 0, 0, 2)
     return writer.case(returned, [], None if axis is None else ({axis: Dim.AUTO(max=32)},))
