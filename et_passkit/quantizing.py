@@ -34,7 +34,10 @@ def quantize(
     # With its guards, the module holds a call_module that some vendors' passes reject.
     module = program.module(check_guards=False)
     initial = {name: attrgetter(name)(module) for name in _mutated_state(module)}
-    _set_copies(module, initial)
+    # Calibration changes state, and Qualcomm's quantizer clips infinite constants in place.
+    read = (str(node.target) for node in module.graph.find_nodes(op="get_attr"))
+    stored = {name: attrgetter(name)(module) for name in read}
+    _set_copies(module, {n: t for n, t in stored.items() if isinstance(t, torch.Tensor)})
     observed = prepare_pt2e(module, quantizer)
     with torch.no_grad():
         for args, kwargs in _calls(program, example, calibration):
