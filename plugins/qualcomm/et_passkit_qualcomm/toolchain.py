@@ -24,6 +24,7 @@ from et_passkit import Estimate, PasskitError, Toolchain
 from et_passkit_qualcomm.compile_specs import with_info_log
 
 _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
+_REFUSED = re.compile(r"EdgeOpOverload: ([\w.]+)>.* was not decomposed or delegated")
 _CHATTER = ("[INFO] [Qnn", "[WARNING] [Qnn", "====== DDR")
 _measuring: ContextVar[bool] = ContextVar("measuring", default=False)
 
@@ -59,7 +60,8 @@ class Htp(Toolchain):
             skip_node_op_set=partitioner.skip_node_op_set,
         )
         # The context's specs set up the compiler; only the partitioner's end up in the program.
-        with QnnManagerContext({"forward": with_info_log(specs) if _measuring.get() else specs}):
+        compiler = {"forward": with_info_log(specs) if _measuring.get() else specs}
+        with _explained(), QnnManagerContext(compiler):
             # Ours go first: once the backend has folded q/dq away, the graph cannot be run.
             return super().lower(program, [*passes, *theirs], partitioners, **options)
 
@@ -75,6 +77,25 @@ class Htp(Toolchain):
         if self.context.chip is None:
             raise PasskitError("Lowering for Qualcomm needs a chip, as in 'qualcomm:sm8650'.")
         return QcomChipset[self.context.chip.upper()]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Give the way out of the two failures that a user can mend."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "Failed to initialize QNN backend" in str(error):
+            raise PasskitError(
+                "The QNN libraries did not load. Add $QNN_SDK_ROOT/lib/x86_64-linux-clang to "
+                "LD_LIBRARY_PATH before Python starts."
+            ) from error
+        if refused := _REFUSED.search(str(error)):
+            raise PasskitError(
+                f"The backend keeps {refused[1]} whole, but HTP refused it; the compiler's log "
+                "above says why. Export with static shapes, or write that operator in parts."
+            ) from error
+        raise
 
 
 @contextmanager

@@ -56,19 +56,24 @@ def assert_whole_and_right(model, inputs, target=TARGET, at_least=30, **options)
     return cost
 
 
-@pytest.mark.parametrize("name", HANDWRITTEN)
-def test_handwritten_operators_in_int8(name):
-    assert_whole_and_right(*build(*HANDWRITTEN[name]), quantizer="int8")
+class SideBySide(nn.ModuleList):
+    def forward(self, *inputs):
+        return tuple(model(x) for model, x in zip(self, inputs, strict=True))
+
+
+def all_handwritten():
+    """One model, since starting the compiler takes longer than compiling any of them."""
+    models, inputs = zip(*(build(*case) for case in HANDWRITTEN.values()), strict=True)
+    return SideBySide(models), sum(inputs, ())
+
+
+def test_handwritten_operators_in_int8():
+    assert_whole_and_right(*all_handwritten(), quantizer="int8")
 
 
 def test_handwritten_operators_in_fp16_through_a_partitioner():
-    class All(nn.ModuleList):
-        def forward(self, *inputs):
-            return tuple(model(x) for model, x in zip(self, inputs, strict=True))
-
-    models, inputs = zip(*(build(*case) for case in HANDWRITTEN.values()), strict=True)
     plan = et_passkit.plan(QnnPartitioner(compile_spec()))
-    cost = assert_whole_and_right(All(models), sum(inputs, ()), plan, at_least=55)
+    cost = assert_whole_and_right(*all_handwritten(), plan, at_least=55)
     assert plan.target == TARGET
     assert cost.unit == "DDR bytes" and cost.estimate > 0
 
@@ -105,6 +110,10 @@ def ceil_pool(m, x):
     return functional.max_pool2d(x, 3, 3, 1, ceil_mode=True)
 
 
+def other_numerator(m, x):
+    return m.w * (x.sigmoid() * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
+
+
 def two_casts(m, x):
     return (3 * x).int().float() + x.relu().bool().float()
 
@@ -116,6 +125,7 @@ def computed_bias(m, x):
 WRONG = "dB is too little"
 FAULTS = {
     "rms_norm": ("guard_rms_norm", lambda m, x: m.w * m.linear(rms(x)), TOKENS, "int8", WRONG),
+    "numerator": ("guard_rms_norm", other_numerator, TOKENS, None, WRONG),
     "casts": ("guard_casts", two_casts, TOKENS, None, WRONG),
     "hadamard": ("guard_hadamard", lambda m, x: m.small(x), TOKENS, "int8", "on the CPU"),
     "ceil_mode": ("guard_max_pool", ceil_pool, (1, 8, 8, 9), "int8", f"-inf {WRONG}"),
@@ -148,9 +158,12 @@ def test_norms_and_odd_channel_orders_stay_in_one_delegate():
 def test_a_respelled_rms_norm_is_more_exact_in_fp16():
     model, inputs = case(lambda m, x: x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * m.w)
     stock = sqnr_db(et_passkit.lower(model, inputs, TARGET, only=[]), model, inputs)
-    edge = et_passkit.lower(model, inputs, TARGET, generate_etrecord=True)
-    assert edge.to_executorch().get_etrecord().edge_dialect_program is not None
     assert sqnr_db(et_passkit.lower(model, inputs, TARGET), model, inputs) > stock + 1
+
+
+def test_an_etrecord_is_kept():
+    edge = et_passkit.lower(*case(lambda m, x: m.linear(x)), TARGET, generate_etrecord=True)
+    assert edge.to_executorch().get_etrecord().edge_dialect_program is not None
 
 
 @pytest.mark.parametrize("entrance", ["drop_in", "wrapper"])
@@ -171,3 +184,17 @@ def test_the_vendors_open_flow_takes_our_entrances(entrance):
 def test_lowering_needs_a_chip():
     with pytest.raises(et_passkit.PasskitError, match="qualcomm:sm8650"):
         et_passkit.lower(*case(lambda m, x: x + 1), "qualcomm")
+
+
+def test_a_dynamic_size_that_htp_refuses_is_explained():
+    model, inputs = case(lambda m, x: m.linear(x))
+    dynamic = ({1: torch.export.Dim("tokens", max=256)},)
+    with pytest.raises(et_passkit.PasskitError, match=r"aten\.linear.*static shapes"):
+        et_passkit.lower(model, inputs, TARGET, dynamic_shapes=dynamic)
+
+
+def test_the_quantizer_does_not_clip_the_callers_mask():
+    parts = {"mask": lambda: torch.full((8, 8), -torch.inf).triu(1)}
+    model, inputs = Case("", lambda m, x: (x + m.mask).softmax(-1), (1, 8, 8), parts=parts).build()
+    et_passkit.lower(model, inputs, TARGET, quantizer="int8")
+    assert torch.equal(model.mask, parts["mask"]())
