@@ -97,6 +97,11 @@ class PassRecord:
         return self.verdict.status in ("verified", "unchecked")
 
     @property
+    def is_idle(self) -> bool:
+        """Whether the pass found nothing, not even a near match."""
+        return self.verdict.status == "unchanged" and not self.remarks
+
+    @property
     def diff(self) -> str:
         return "\n".join(map(str, self.hunks))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,8 @@ class Job:
             with ExitStack() as together:
                 for path, content in self._files(program, report).items():
                     together.enter_context(staged(path)).write_bytes(content)
-        print(*filter(None, (trials, report, _summary(report))), sep="\n\n")
+        busy = replace(report, passes=[record for record in report.passes if not record.is_idle])
+        print(*filter(None, (trials, busy.passes and busy, _summary(report))), sep="\n\n")
         print(f"Wrote {' and '.join(map(str, filter(None, (self.output, self.report))))}")
 
     def _check(self) -> None:

@@ -64,7 +64,7 @@ class GraphPass(ABC):
 
     @abstractmethod
     def run(self, draft: Draft) -> None:
-        """Change ``draft.program`` after ``draft.open()``, and count in ``draft.rewrites``."""
+        """Change ``draft.program`` after ``draft.open()``, and maybe count in ``draft.rewrites``."""
 
 
 class Rewrite(GraphPass, Generic[Match]):

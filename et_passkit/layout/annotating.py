@@ -31,7 +31,6 @@ class AssignLayout(GraphPass):
             graph = module.graph
             assignment = assign(draft.program, graph, self.rules, self.free_boundary)
             for node, order in assignment.orders.items():
-                draft.rewrites += node.meta.get(key) != order
                 node.meta[key] = order
             if draft.program.scope == "delegate":
                 Transposer(draft, self.rules, assignment).run(graph)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from et_passkit.records import NodeView
 
@@ -35,7 +35,8 @@ class Picture:
 
 def draw(nodes: Sequence[NodeView]) -> Picture:
     """The first nodes, and in grey the values that they read from elsewhere."""
-    shown = {node.name: node for node in nodes[:_MOST_NODES]}
+    names = {node.name for node in nodes[:_MOST_NODES]}
+    shown = {node.name: _with_few_inputs(node, names) for node in nodes[:_MOST_NODES]}
     depth: dict[str, int] = {}
     for node in shown.values():
         depth[node.name] = 1 + max(
@@ -52,12 +53,23 @@ def draw(nodes: Sequence[NodeView]) -> Picture:
         for column, name in enumerate(row):
             x = (width + _GAP) / 2 + (column - len(row) / 2) * (WIDTH + _GAP)
             found = shown.get(name)
-            texts = (found.operator, found.type, str(found)) if found else (name, "", name)
+            texts = (
+                (found.operator, found.type.replace(" ", ""), str(found))
+                if found
+                else (name, "", name)
+            )
             y = 1 + level * (HEIGHT + _GAP)
             boxes[name] = Box(x, y, _short(texts[0]), _short(texts[1]), texts[2], bool(found))
     arrows = [_arrow(boxes[source], boxes[n.name]) for n in shown.values() for source in n.inputs]
     height = len(rows) * (HEIGHT + _GAP) - _GAP + 2
     return Picture(width, height, list(boxes.values()), arrows, len(nodes) - len(shown))
+
+
+def _with_few_inputs(node: NodeView, shown: set[str]) -> NodeView:
+    """Operands after the first that come from elsewhere, mostly weights, share one box."""
+    others = [name for name in node.inputs[1:] if name not in shown]
+    kept = [name for name in node.inputs if name not in others]
+    return replace(node, inputs=(*kept, ", ".join(others)) if others else node.inputs)
 
 
 def _arrow(start: Box, end: Box) -> str:
