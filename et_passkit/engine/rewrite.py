@@ -64,7 +64,7 @@ class GraphPass(ABC):
 
     @abstractmethod
     def run(self, draft: Draft) -> None:
-        """Change ``draft.program`` after ``draft.open()``, and maybe count in ``draft.rewrites``."""
+        """Edit the program after ``draft.open()``. Counting ``draft.rewrites`` is optional."""
 
 
 class Rewrite(GraphPass, Generic[Match]):
