@@ -67,6 +67,11 @@ class Editor:
 
         A later ``view`` that works on ``other`` may fail on other strides.
         """
+        # One channel is the same bytes in both formats, yet convolutions go by its stride.
+        if len(shape(node)) == 4 and same_size(shape(node)[1], 1):
+            has, wanted = (internals.suggest_memory_format(value(n)) for n in (node, other))
+            if has != wanted:
+                node = self.call(aten.clone.default, node, memory_format=wanted)
         ours, order = dim_order(value(node)), dim_order(value(other))
         long = {axis for axis in order if not same_size(shape(node)[axis], 1)}
         if [axis for axis in ours if axis in long] == [axis for axis in order if axis in long]:

@@ -18,6 +18,7 @@ from executorch.exir.program import _program
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature
@@ -25,7 +26,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
 
-__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "bound_sympy", "pytree"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "bound_sympy",
+    "pytree",
+    "suggest_memory_format",
+]
 
 M = TypeVar("M", bound=torch.nn.Module)
 _EDIT_HOOKS = ("_replace_hooks", "_create_node_hooks", "_erase_node_hooks")
