@@ -84,7 +84,7 @@ def read_versioned(text: str | bytes, kind: str, newest: int) -> dict[str, Any]:
         raise PasskitError(f'This is not an {kind}: it lacks "format": "{kind}".')
     if data.get("version") not in range(1, newest + 1):
         raise PasskitError(
-            f"This {kind} has version {data.get('version')}, and this release reads up to "
+            f"This {kind} has version {data.get('version')!r}, and this release reads up to "
             f"{newest}. Upgrade et-passkit."
         )
     return data
