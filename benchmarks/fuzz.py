@@ -19,6 +19,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graphs", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--phrases", type=int, default=5, help="the most patterns in a graph")
     parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--runtime-every", type=int, default=5, help="also run every Nth as a .pte")
     options = parser.parse_args()
@@ -41,7 +42,7 @@ def main() -> int:
         if records and tally["graphs"] % 100 == 0:
             print(dict(tally), flush=True)
 
-    for_random_graphs(examine, options.graphs, options.seed)
+    for_random_graphs(examine, options.graphs, options.seed, options.phrases)
     print(dict(tally), "Graphs on which each pass fired:", sep="\n")
     print(*(f"{count:6} {name}" for name, count in fired.most_common()), sep="\n")
     return bool(tally["findings"])

@@ -9,6 +9,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Registers the operators.
 from torch.fx import Node
 
+from et_passkit.engine import aliasing
 from et_passkit.engine.ops import arguments, op_name, operand, spelling, users
 
 
@@ -38,9 +39,9 @@ def grid(node: Node) -> Grid | None:
 
 
 def input_grid(node: Node) -> Grid | None:
-    """The grid that a node's values lie on because it is a dequantize."""
+    """The grid that a node's values lie on because it is a dequantize, never changed in place."""
     found = grid(node) if op_name(node) == "dequantize" else None
-    if found is None:
+    if found is None or any(aliasing.writes_to(aliasing.views(node))):
         return None
     # Codes from elsewhere may lie outside the stated range, where quantizing again would clamp.
     limits = torch.iinfo(found.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import subprocess
 import sys
@@ -93,7 +94,9 @@ def check_plugin(
     return findings
 
 
-def for_random_graphs(action: Callable[[Case], None], count: int, seed: int) -> None:
+def for_random_graphs(
+    action: Callable[[Case], None], count: int, seed: int, phrases: int = 5
+) -> None:
     """Call an action on some `graphs`, the same ones for the same seed."""
     settings = hypothesis.settings(
         max_examples=max(count, 1),
@@ -105,7 +108,7 @@ def for_random_graphs(action: Callable[[Case], None], count: int, seed: int) -> 
 
     @hypothesis.seed(seed)
     @settings
-    @hypothesis.given(graphs())
+    @hypothesis.given(graphs(phrases))
     def run(case: Case) -> None:
         action(case)
 
@@ -121,20 +124,21 @@ def check_case(case: Case, plans: list[Plan]) -> list[tuple[str, str]]:
     except Exception:
         return []
     found: list[tuple[str, str]] = []
-    compared = [Program(exported), Program(stock)]
-    for full in plans:
-        aten, edge = compared[:2]
-        _run_stage(full, full._select(EDGE_STAGES, "delegate"), Program(stock, "delegate"), found)
-        for given, steps in (
-            (aten, pre_quant_steps(full, aten)),
-            (edge, full._select(EDGE_STAGES)),
-        ):
-            result = _run_stage(full, steps, given, found)
-            if not any(same_program(result, other) for other in compared):
-                compared.append(result)
-                fault = _fault(case, result.source, full)
-                if fault and not _fault(case, given.source, full):
-                    found.append(("meaning kept", fault))
+    aten, edge, delegate = Program(exported), Program(stock), Program(stock, "delegate")
+    compared, ran = [aten, edge], []
+    for full, given in itertools.product(plans, (aten, edge, delegate)):
+        steps = (
+            pre_quant_steps(full, aten) if given is aten else full._select(EDGE_STAGES, given.scope)
+        )
+        if (given, steps) in ran:  # The plans for two chips share most stages.
+            continue
+        ran.append((given, steps))
+        result = _run_stage(full, steps, given, found)
+        if given is not delegate and not any(same_program(result, other) for other in compared):
+            compared.append(result)
+            fault = _fault(case, result.source, full)
+            if fault and not _fault(case, given.source, full):
+                found.append(("meaning kept", fault))
     return [(check, f"{finding}\non {case}") for check, finding in dict.fromkeys(found)]
 
 

@@ -62,6 +62,13 @@ def _write_through_a_view(m: Any, x: Tensor) -> Tensor:
     return m.conv(blocks) + y.sum()
 
 
+def _off_the_grid(m: Any, x: Tensor) -> Tensor:
+    """A dequantized value that is changed in place is no longer on its grid."""
+    y = fake_quantize(x)
+    y[:, :1].add_(0.03)
+    return y.view(2, 3, 4, 2, 4, 2).permute(0, 1, 3, 5, 4, 2).reshape(2, 12, 4, 4)
+
+
 def _value_and_its_copy(m: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     y = x.sin()
     return y, y.clone()
@@ -102,6 +109,7 @@ CORPUS = (
     Case(
         "write_through_a_view", _write_through_a_view, parts={"conv": lambda: nn.Conv2d(12, 2, 1)}
     ),
+    Case("off_the_grid", _off_the_grid),
     Case("value_and_its_copy", _value_and_its_copy),
     Case("block_first_order", _block_first, dynamic_shapes=_BATCH),
     Case("branches", _branches, parts=_CONV),

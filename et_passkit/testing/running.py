@@ -14,6 +14,7 @@ from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 
 from et_passkit.engine.internals import pytree
+from et_passkit.engine.program import Program
 
 _CALLS = 3
 _RELATIVE = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -41,7 +42,7 @@ def assert_same_meaning(
     """
     reference = copy.deepcopy(model)
     as_module = isinstance(result, ExportedProgram)
-    run = copy.deepcopy(result.module(check_guards=False)) if as_module else on_runtime(result)
+    run = _as_module(result) if as_module else on_runtime(result)
     for call in range(1, _CALLS + 1):
         ours, theirs = _copied(inputs), _copied(inputs)
         with torch.no_grad():
@@ -57,6 +58,12 @@ def assert_same_meaning(
         where = "in the module" if as_module else "on the runtime"
         for position, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
             _assert_close(wanted, got, f"Result {position} of call {call} differs {where}")
+
+
+def _as_module(program: ExportedProgram) -> torch.nn.Module:
+    """A module that will not change the program's state."""
+    module = program.module(check_guards=False)
+    return copy.deepcopy(module) if Program(program).mutated else module
 
 
 def _assert_close(expected: Any, actual: Any, message: str) -> None:
