@@ -95,10 +95,10 @@ def stored_meaning(
 
 def _reconciled(ours: torch.Tensor, eager: torch.Tensor) -> torch.Tensor:
     """Kernels round differently along other axes. That is not the layout's doing."""
-    if ours.shape != eager.shape:
+    if torch.equal(ours, eager):
+        return eager
+    if ours.shape != eager.shape or not eager.is_floating_point():
         return ours
-    if not eager.is_floating_point():
-        return eager if torch.equal(ours, eager) else ours
     slack = torch.finfo(eager.dtype).eps ** 0.5
     size = float(eager.nan_to_num(0, 0, 0).abs().max()) if eager.numel() else 0.0
     return eager if torch.allclose(ours, eager, slack, slack * size, equal_nan=True) else ours
