@@ -33,13 +33,15 @@ from et_passkit.verification.verifier import Mismatch, Verifier
 def apply(step: Step, program: Program) -> Draft:
     """Run one pass, unverified. The draft holds the very same program if nothing changed."""
     graph_pass, draft = step.build(), Draft(program)
+    with values.symbols_protected(program):
+        if isinstance(graph_pass, GraphPass):
+            graph_pass.run(draft)
+        else:
+            draft.program = run_foreign(graph_pass, program._fork())[0]
+    if draft.program is program:
+        return draft
     if isinstance(graph_pass, GraphPass):
-        graph_pass.run(draft)
-        if draft.program is program:
-            return draft
         draft.program._settle()
-    else:
-        draft.program = run_foreign(graph_pass, program._fork())[0]
     if not draft.rewrites and same_program(program, draft.program):
         draft.program = program
     elif draft.program.exported and step.spec.emits:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import et_passkit
 from et_passkit import PassError, PasskitWarning, PassSpec, VerificationError
-from et_passkit.engine import Rewrite, operand
+from et_passkit.engine import Rewrite, is_static, operand
 from et_passkit.records import Verdict
 from et_passkit.testing import Case, fake_quantize, plan_of, trained
 from support import SMALL, edge_of, export, operators, snapshot
@@ -200,6 +200,17 @@ def small_example():
 def test_each_kind_of_wrong_pass_is_caught(spec, case, message):
     with pytest.raises(VerificationError, match=message):
         verdict(spec, case)
+
+
+def test_a_pass_that_fixes_a_dynamic_size_is_caught_and_fixes_nothing():
+    def hard_coded(node, edit):
+        return edit.reshape(operand(node), [int(size) for size in node.meta["val"].shape])
+
+    edge = edge_of(Case("", lambda m, x: x.flatten(1).sin(), dynamic_shapes=BATCH))
+    with pytest.raises(VerificationError, match="on inputs with s"):
+        plan_of(swapping("view", hard_coded)).transform(edge)
+    (x,) = edge.exported_program().graph.find_nodes(op="placeholder")
+    assert not is_static(x.meta["val"].shape[0])
 
 
 def test_a_stale_meta_val_is_caught():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ def fake_mode(program: Program) -> FakeTensorMode:
     )
     fake = next((leaf for leaf in found if isinstance(leaf, FakeTensor)), None)
     return FakeTensorMode(shape_env=ShapeEnv()) if fake is None else fake.fake_mode
+
+
+def symbols_protected(program: Program) -> AbstractContextManager[Any]:
+    """Forks share their symbols with the caller's program, where ``int(size)`` would fix one."""
+    environment = fake_mode(program).shape_env
+    return environment.suppress_guards() if environment else nullcontext()
 
 
 def fake_like(tensor: Any, mode: FakeTensorMode) -> Any:

@@ -26,7 +26,6 @@ from et_passkit.engine import (
     value,
 )
 from et_passkit_qualcomm.folded import require_unfolded
-from et_passkit_qualcomm.strides import laid_out_like
 
 _HIGHEST_RANK = 5
 _RESHAPES = ("view", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -103,7 +102,7 @@ class LowerPermuteRank(Rewrite[Rearrangement]):
         x = edit.reshape(x, _literal(shape(result)))
         if edit.program.is_written(result):  # The reshapes may all be views of the source.
             x = edit.call(torch.ops.aten.clone.default, x)
-        edit.replace(result, laid_out_like(edit, x, result))
+        edit.replace(result, edit.strided_like(x, result))
 
 
 def _axes(permute: Node) -> list[int]:

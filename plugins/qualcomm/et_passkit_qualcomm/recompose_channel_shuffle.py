@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from et_passkit.engine import Editor, Movement, Program, Rewrite
 from et_passkit_qualcomm import channels
-from et_passkit_qualcomm.strides import laid_out_like
 
 
 @dataclass(frozen=True)
@@ -39,4 +38,4 @@ class RecomposeChannelShuffle(Rewrite[Shuffle]):
     def replace(self, found: Shuffle, edit: Editor) -> None:
         source, result = found.movement.source, found.movement.result
         shuffled = edit.call(torch.ops.aten.channel_shuffle.default, source, found.groups)
-        edit.replace(result, laid_out_like(edit, shuffled, result))
+        edit.replace(result, edit.strided_like(shuffled, result))

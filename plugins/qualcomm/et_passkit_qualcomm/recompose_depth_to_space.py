@@ -20,7 +20,7 @@ from et_passkit.engine import (
 )
 from et_passkit_qualcomm import channels
 from et_passkit_qualcomm.folded import require_unfolded
-from et_passkit_qualcomm.strides import inverse, laid_out_like
+from et_passkit_qualcomm.orders import inverse
 
 
 @dataclass(frozen=True)
@@ -69,4 +69,4 @@ class RecomposeDepthToSpace(Rewrite[DepthToSpace]):
         else:
             coarse = channels.reorder(edit, found.movement.source, order)
         fine = edit.call(torch.ops.aten.pixel_shuffle.default, coarse, found.blocks.rows)
-        edit.replace(result, laid_out_like(edit, fine, result))
+        edit.replace(result, edit.strided_like(fine, result))

@@ -12,7 +12,6 @@ from torch.fx import Node
 from et_passkit.engine import Editor, Program, Refusal, Rewrite, is_tensor, operand
 from et_passkit_qualcomm import formulas
 from et_passkit_qualcomm.formulas import Formulas
-from et_passkit_qualcomm.strides import laid_out_like
 
 X, ERF = sympy.symbols("x erf", real=True)
 
@@ -51,7 +50,7 @@ class RecomposeGelu(Rewrite[Gelu]):
     def replace(self, found: Gelu, edit: Editor) -> None:
         edit = edit.before(found.result)
         gelu = edit.call(torch.ops.aten.gelu.default, found.x)
-        formulas.replace(edit, found.x, found.result, laid_out_like(edit, gelu, found.result))
+        formulas.replace(edit, found.x, found.result, edit.strided_like(gelu, found.result))
 
 
 def _unscaled(argument: Node, program: Program) -> Node:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from et_passkit.engine import Editor, Program, Rewrite, require, shape
 from et_passkit_qualcomm import formulas
 from et_passkit_qualcomm.norms import MOMENTS, Norm, layer_norm_at
-from et_passkit_qualcomm.strides import inverse, laid_out_like
+from et_passkit_qualcomm.orders import inverse
 
 
 class RecomposeLayerNorm(Rewrite[Norm]):
@@ -41,4 +41,4 @@ class RecomposeLayerNorm(Rewrite[Norm]):
         width = [int(sizes[norm.axis])]
         x = edit.call(torch.ops.aten.layer_norm.default, x, width, weight, bias, norm.eps)
         x = edit.permute(x, inverse(order)) if moved else x
-        formulas.replace(edit, norm.x, norm.result, laid_out_like(edit, x, norm.result))
+        formulas.replace(edit, norm.x, norm.result, edit.strided_like(x, norm.result))

@@ -18,7 +18,7 @@ from et_passkit.engine import (
     require,
 )
 from et_passkit_qualcomm import channels
-from et_passkit_qualcomm.strides import inverse, laid_out_like
+from et_passkit_qualcomm.orders import inverse
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class RecomposeSpaceToDepth(Rewrite[SpaceToDepth]):
         coarse = edit.call(torch.ops.aten.pixel_unshuffle.default, source, found.blocks.rows)
         if conv := found.reader:
             weight = channels.reordered(conv.weight, 1, inverse(order), edit.program)
-            coarse = laid_out_like(edit, coarse, result)
+            coarse = edit.strided_like(coarse, result)
             edit.replace(
                 conv.node, conv.rebuild(edit.before(conv.node), input=coarse, weight=weight)
             )
         else:
-            edit.replace(result, laid_out_like(edit, channels.reorder(edit, coarse, order), result))
+            edit.replace(result, edit.strided_like(channels.reorder(edit, coarse, order), result))
