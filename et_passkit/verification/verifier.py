@@ -11,9 +11,10 @@ import torch
 from torch.fx import Node
 
 from et_passkit.engine.comparison import Difference
-from et_passkit.engine.ops import spelling
+from et_passkit.engine.ops import is_tensor, spelling, value
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
+from et_passkit.engine.sizes import dim_order
 from et_passkit.records import Verdict
 from et_passkit.verification import tolerance
 from et_passkit.verification.blame import first_difference
@@ -211,8 +212,13 @@ def _form_problem(old: Result, new: Result, changes_interface: bool) -> str | No
         return f"has shape {list(after.shape)} instead of {list(before.shape)}"
     if aliases := new.aliases - old.aliases:
         return f"now shares memory with {' and '.join(sorted(aliases))}"
-    orders = ([axis for axis in side.order if before.shape[axis] > 1] for side in (old, new))
-    if next(orders) != next(orders) and not changes_interface:
+    # Eager kernels may pick other strides than export did, and the runtime goes by export's.
+    declared = dim_order(value(old.node)) if old.node and is_tensor(old.node) else old.order
+    now, *known = (
+        [axis for axis in order if before.shape[axis] > 1]
+        for order in (new.order, old.order, declared)
+    )
+    if now not in known and not changes_interface:
         return f"has dim order {new.order} instead of {old.order}"
     return None
 
