@@ -19,5 +19,12 @@ def declare_target(context: Context) -> Target:
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
-    # XNNPACK folds batch norm itself, but crashes on a grouped transposed convolution.
-    return {"core.fold_batch_norm": {}}
+    return {
+        # XNNPACK folds batch norm itself, but crashes on a grouped transposed convolution.
+        "core.fold_batch_norm": {},
+        # These gain in benchmarks/xnnpack_folds.py. core.fold_padding does not.
+        "core.fold_space_to_depth": {},
+        "core.fold_channel_shuffle": {},
+        "core.split_linear": {},
+        "core.hoist_slices": {},
+    }
