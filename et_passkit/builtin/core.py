@@ -23,7 +23,7 @@ FOLD_PADDING = PassSpec(
     after=[REMOVE_REDUNDANT_OPS.name],
     summary="Fold zero padding into the convolution after it",
     default=False,
-    options={"max_stride": None},
+    options={"max_stride": None, "grow_depthwise": False},
     tunable=True,
 )
 FOLD_SPACE_TO_DEPTH = PassSpec(

@@ -73,7 +73,7 @@ class Editor:
             if has != wanted:
                 node = self.call(aten.clone.default, node, memory_format=wanted)
         ours, order = dim_order(value(node)), dim_order(value(other))
-        long = {axis for axis in order if not same_size(shape(node)[axis], 1)}
+        long = {k for k in order if not any(same_size(shape(n)[k], 1) for n in (node, other))}
         if [axis for axis in ours if axis in long] == [axis for axis in order if axis in long]:
             return node
         if list(order) == sorted(order):

@@ -209,7 +209,7 @@ def _read_by(node: Node, channelwise: Channelwise | None) -> Node:
 def _absorbs(node: Node) -> bool:
     if conv := Convolution.at(node):
         return conv.groups == 1
-    return op_name(node) == "linear" and len(shape(node)) == 2
+    return op_name(node) == "linear" and len(shape(node)) == len(shape(operand(node))) == 2
 
 
 def _is_transposed(node: Node) -> bool:

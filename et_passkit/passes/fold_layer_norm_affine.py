@@ -83,6 +83,7 @@ def _layers(node: Node, axis: int) -> Iterator[Node]:
     rank = len(shape(node))
     for user in users(node):
         name, args, conv = op_name(user), arguments(user), Convolution.at(user)
+        require(node not in (args.get("weight"), args.get("bias")), "its result is a weight")
         if name == "linear" and axis == rank - 1 and len(shape(args["weight"])) == 2:
             yield user
         elif conv and axis == 1 and conv.groups == 1 and not conv.transposed:

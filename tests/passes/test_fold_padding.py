@@ -63,3 +63,9 @@ def test_the_pad_goes(case):
 )
 def test_refusals(case, reason):
     assert reason in check(case, fires=False, options={"max_stride": 3}, on_runtime=False).remarks
+
+
+@pytest.mark.parametrize("amounts", [(0, 1, 0, 1), (1, 2, 1, 1)])
+def test_a_depthwise_kernel_grows_to_even_out_the_sides(amounts):
+    case = padded("tensorflow", amounts, lambda: nn.Conv2d(3, 3, 3, 2, groups=3))
+    assert not check(case, options={"grow_depthwise": True}).find("pad")

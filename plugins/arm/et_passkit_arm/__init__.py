@@ -24,12 +24,12 @@ def declare_target(context: Context) -> Target:
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
-    return rules.core_passes(rules.family_of(context.chip))
+    return rules.CORE_PASSES
 
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    return rules.speed_passes(rules.family_of(context.chip))
+    return rules.speed_passes(context.chip)
 
 
 @hookimpl

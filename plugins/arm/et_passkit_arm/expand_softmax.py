@@ -36,7 +36,9 @@ class ExpandSoftmax(Rewrite[Node]):
         if op_name(node) == "softmax":
             require(args["dim"] % len(sizes) == len(sizes) - 1, "it is not along the last dim")
         else:
-            require(args["attn_mask"] is None and not args["is_causal"], "it is masked")
+            require(
+                not args["is_causal"] and _hides_nothing(args["attn_mask"], program), "it is masked"
+            )
             require(not args["dropout_p"], "it drops out")
             require(not args["enable_gqa"], "its heads share keys")
 
@@ -60,6 +62,13 @@ def _scores(node: Node) -> tuple[int, ...]:
     if op_name(node) == "softmax":
         return shape(node)
     return (*shape(node)[:-1], shape(arguments(node)["key"])[-2])
+
+
+def _hides_nothing(mask: Node | None, program: Program) -> bool:
+    if mask is None:
+        return True
+    known = program.constant(mask)
+    return known is not None and bool(known.all() if known.dtype == torch.bool else not known.any())
 
 
 def _softmax(edit: Editor, scores: Node) -> Node:

@@ -70,7 +70,8 @@ class PoolReductions(Rewrite[Reduction]):
         if op_name(x) == "avg_pool2d":  # Little is left, and a mean has the finer grid.
             return None
         dims, channel = sorted(dim % rank for dim in args["dim"]), channel_axis(x)
-        if channel in dims:
+        over_tokens = len(dims) == 1 and channel == rank - 1
+        if channel in dims or over_tokens:
             return None
         require_plain(x, node)
         axes = [axis for axis in range(rank) if axis != channel]

@@ -7,83 +7,97 @@ from typing import Any
 from et_passkit import PassSpec
 
 FAMILIES = ("u55", "u65", "u85")
-_CHANNELS_LAST_IO = "arm.channels_last_io"
+CORE_PASSES: dict[str, dict[str, Any]] = {
+    "core.remove_redundant_ops": {"backend_chooses_layout": True},
+    "core.fold_batch_norm": {},
+    "core.fold_padding": {"max_stride": 3, "grow_depthwise": True},
+    "core.fold_space_to_depth": {"max_stride": 3, "max_kernel": 64},
+    "core.fold_channel_shuffle": {},
+    "core.split_linear": {},
+    "core.hoist_slices": {},
+    "core.fold_layer_norm_affine": {},
+}
 
 
-def family_of(chip: str | None) -> str | None:
-    return next((family for family in FAMILIES if chip and family in chip), None)
+def speed_passes(chip: str | None) -> list[PassSpec]:
+    family = next((family for family in FAMILIES if chip and family in chip), "")
 
-
-def core_passes(family: str | None) -> dict[str, dict[str, Any]]:
-    return {
-        "core.remove_redundant_ops": {"backend_chooses_layout": True},
-        "core.fold_batch_norm": {},
-        "core.fold_padding": {"max_stride": 3},
-        "core.fold_space_to_depth": {"max_stride": 3, "max_kernel": 64},
-        "core.fold_channel_shuffle": {},
-        "core.split_linear": {},
-        "core.hoist_slices": {},
-        "core.fold_layer_norm_affine": {},
-    }
-
-
-def speed_passes(family: str | None) -> list[PassSpec]:
-    def rule(name: str, summary: str, on: tuple[str, ...] = FAMILIES, **fields: Any) -> PassSpec:
-        factory = f"et_passkit_arm.{name}:{name.title().replace('_', '')}"
-        # With the chip unknown, only what wins on all of them runs.
-        default = family in on if family else on == FAMILIES
-        fields["after"] = [*core_passes(family), *fields.get("after", ())]
+    def rule(factory: str, summary: str, on: tuple[str, ...] = FAMILIES, **fields: Any) -> PassSpec:
         return PassSpec(
-            f"arm.{name}", factory, summary=summary, default=default, tunable=True, **fields
+            f"arm.{factory.partition(':')[0]}",
+            f"et_passkit_arm.{factory}",
+            summary=summary,
+            # With the chip unknown, only what wins on all of them runs.
+            default=family in on if family else on == FAMILIES,
+            tunable=True,
+            **fields,
         )
 
     return [
-        rule("gather_patches", "Run a convolution of stride above 3 as a gather and a dense one"),
-        rule("split_depth_to_space", "Let convolutions write a depth-to-space in place"),
         rule(
-            "pool_reductions",
-            "Run sums and means over pixels as a pool",
-            options={
-                "pools_batches": family == "u85",
-                "max_pixels": None if family in ("u55", "u85") else 256,
-            },
+            "gather_patches:GatherPatches",
+            "Replace a stride above 3 with a gather",
+            after=["core.fold_space_to_depth", "core.fold_layer_norm_affine"],
         ),
         rule(
-            "expand_layer_norm",
-            "Subtract a layer norm's mean once",
-            options={"squares_by_table": family in ("u55", "u65")},
-            after=["arm.pool_reductions"],
-        ),
-        rule(
-            "expand_softmax", "Take a softmax's maximum with a pool", after=["arm.pool_reductions"]
-        ),
-        rule(
-            "flatten_pixels",
+            "flatten_pixels:FlattenPixels",
             "Turn an image into tokens without a transpose",
             after=["arm.gather_patches"],
         ),
         rule(
-            "lower_1d_pools",
+            "split_depth_to_space:SplitDepthToSpace",
+            "Write a depth-to-space in place",
+            after=["core.fold_channel_shuffle"],
+        ),
+        rule(
+            "pool_reductions:PoolReductions",
+            "Run sums and means over pixels as a pool",
+            after=["core.fold_channel_shuffle"],
+            options={
+                "pools_batches": family == "u85",
+                "max_pixels": {"u55": 1024, "u85": None}.get(family, 256),
+            },
+        ),
+        rule(
+            "lower_1d_pools:Lower1DPools",
             "Keep 1-D adaptive pools on the NPU",
             options={"shortens_first": family == "u85"},
         ),
         rule(
-            "transpose_inputs",
+            "expand_layer_norm:ExpandLayerNorm",
+            "Subtract a layer norm's mean once",
+            after=["core.fold_layer_norm_affine", "core.hoist_slices", "arm.pool_reductions"],
+            options={"squares_by_table": family in ("u55", "u65")},
+        ),
+        rule(
+            "expand_softmax:ExpandSoftmax",
+            "Take a softmax's maximum with a pool",
+            after=["core.hoist_slices"],
+        ),
+        rule(
+            "transpose_inputs:TransposeInputs",
             "Interleave the planes of an input image with a one-hot convolution",
             on=("u55", "u85"),
-            before=["arm.gather_patches", "arm.pack_pixels", "arm.flatten_pixels"],
-            unless=[_CHANNELS_LAST_IO],
+            after=["core.fold_space_to_depth"],
+            before=["arm.gather_patches", "arm.pack_pixels"],
+            unless=["arm.channels_last_io"],
         ),
         rule(
-            "transpose_outputs",
+            "transpose_outputs:TransposeOutputs",
             "Separate the planes of an output image with one-hot convolutions",
+            on=("u55", "u65"),  # The U85 fuses this transpose into a convolution.
             after=["arm.split_depth_to_space"],
-            before=["arm.pack_pixels"],
-            unless=[_CHANNELS_LAST_IO],
+            unless=["arm.channels_last_io"],
         ),
         rule(
-            "pack_pixels",
+            "pack_pixels:PackPixels",
             "Convolve pairs of pixels where an image has few channels",
-            after=["arm.gather_patches", "arm.pool_reductions", "arm.split_depth_to_space"],
+            on=("u55", "u85"),  # The U65 would spill the packed result of a large image to DRAM.
+            after=[
+                "core.fold_batch_norm",
+                "core.fold_space_to_depth",
+                "arm.pool_reductions",
+                "arm.split_depth_to_space",
+            ],
         ),
     ]

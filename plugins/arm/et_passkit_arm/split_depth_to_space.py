@@ -19,7 +19,7 @@ from et_passkit.engine import (
     movements_into,
     shape,
 )
-from et_passkit_arm.storage import reinterpret, require_plain
+from et_passkit_arm.storage import channel_axis, reinterpret, require_plain
 
 aten = torch.ops.aten
 
@@ -48,7 +48,8 @@ class SplitDepthToSpace(Rewrite[Scattered]):
             return None
         for movement in movements_into(node):
             if blocks := movement.depth_to_space():
-                if blocks.rows == 1 and movement.operators == ["permute", "view", "permute"]:
+                free = blocks.rows == 1 and movement.operators == ["permute", "view", "permute"]
+                if free or channel_axis(movement.source) != 1:
                     return None
                 producer = Producer.of(movement.source, movement.nodes, program)
                 return Scattered(movement, blocks, producer)

@@ -57,6 +57,14 @@ def test_a_long_stride_becomes_a_gather(case, kernel):
     assert max(conv.stride) <= 3
 
 
+def test_a_gather_before_one_output_channel_is_made_once():
+    def forward(m, x):
+        return m.layer(x.permute(0, 3, 1, 2))
+
+    case = layer("one_channel", lambda: nn.Conv2d(3, 1, 4, 4), (1, 8, 8, 3), forward)
+    assert len(check("gather_patches", case).find("cat")) == 1
+
+
 def test_a_coarse_space_to_depth_becomes_a_gather():
     def forward(m, x):
         return m.layer(functional.pixel_unshuffle(x, 4))
@@ -100,6 +108,19 @@ def test_each_row_of_a_block_gets_its_convolutions(scatter, rows):
     assert len(convolutions(check("split_depth_to_space", case))) == 2 * rows
 
 
+def test_a_depth_to_space_of_tokens_keeps_its_declared_dim_order():
+    """Eager mode and export disagree on the strides of this convolution's result."""
+
+    def forward(m, x):
+        return functional.pixel_shuffle(m.head(x.transpose(1, 2).view(1, 3, 4, 6)), 2)
+
+    check(
+        "split_depth_to_space",
+        Case("tokens", forward, (1, 24, 3), parts={"head": head}),
+        on_runtime=False,
+    )
+
+
 def test_a_depth_to_space_of_a_shared_value_stays():
     def forward(m, x):
         y = m.layer(x)
@@ -121,7 +142,6 @@ def reduced(name, reduce, sizes=(1, 3, 4, 6)):
         (reduced("rows", lambda y: y.mean(2)), U55, [4, 1]),
         (reduced("flattened", lambda y: y.flatten(2).mean(-1)), U55, [1, 24]),
         (reduced("channels_last", lambda y: y.permute(0, 2, 3, 1).mean((1, 2))), U55, [4, 6]),
-        (reduced("tokens", lambda y: y.flatten(2).transpose(1, 2).mean(1)), U55, [1, 24]),
         (reduced("batch_as_rows", lambda y: y.mean((2, 3)), (2, 3, 4, 6)), U55, [1, 24]),
         (reduced("batch", lambda y: y.mean((2, 3)), (2, 3, 4, 6)), U85, [4, 6]),
     ],
@@ -140,6 +160,7 @@ def test_a_sum_that_is_divided_needs_no_product():
 @pytest.mark.parametrize(
     ("case", "target", "reason"),
     [
+        (reduced("tokens", lambda y: y.flatten(2).transpose(1, 2).mean(1)), U55, ""),
         (reduced("channels", lambda y: y.mean(1)), U55, ""),
         (reduced("wide", lambda y: y.mean((2, 3)), (1, 3, 2, 300)), U85, "window of 300"),
         (reduced("many", lambda y: y.mean((2, 3)), (1, 3, 32, 32)), U65, "faster as they are"),
@@ -236,7 +257,12 @@ def attend(x, **how):
 
 @pytest.mark.parametrize(
     "forward",
-    [lambda m, x: x.softmax(-1), lambda m, x: attend(x), lambda m, x: attend(x, scale=0.1)],
+    [
+        lambda m, x: x.softmax(-1),
+        lambda m, x: attend(x),
+        lambda m, x: attend(x, scale=0.1),
+        lambda m, x: attend(x, attn_mask=torch.ones(16, 9, dtype=torch.bool)),
+    ],
 )
 def test_softmax_takes_its_maximum_with_a_pool(forward):
     assert check("expand_softmax", Case("softmax", forward, (2, 3, 16, 4))).find("max_pool2d")
@@ -259,5 +285,5 @@ def test_an_unknown_chip_gets_only_what_every_chip_gets():
 
 
 def test_a_channels_last_interface_needs_no_transposes():
-    names = {step.name for step in plan(U85, enable=["arm.channels_last_io"]).steps}
+    names = {step.name for step in plan(U55, enable=["arm.channels_last_io"]).steps}
     assert not names & {"arm.transpose_inputs", "arm.transpose_outputs"}

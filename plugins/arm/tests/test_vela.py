@@ -16,7 +16,7 @@ def lowered(model, inputs, target, **options):
     with tosa.recording() as graphs:
         edge, cost = measure(model, inputs, target, quantizer="int8", **options)
     with torch.no_grad():
-        return cost, tosa.sqnr(model(*inputs), tosa.run(edge, graphs, inputs))
+        return cost, tosa.sqnr(model(*inputs), tosa.run(edge, graphs, [inputs]))
 
 
 @pytest.mark.parametrize("name", ["espcn", "focus", "keyword_spotter"])
@@ -32,7 +32,7 @@ def test_int8_is_as_exact_as_stock_on_the_reference_model(name):
     ("name", "target", "cycles"),
     [
         ("espcn", U55, 417_864),
-        ("espcn", U85, 234_026),
+        ("espcn", U85, 245_178),
         ("space_to_depth", U55, 48_002),
         ("space_to_depth", U65, 47_322),
         ("space_to_depth", U85, 25_132),
