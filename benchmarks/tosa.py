@@ -33,12 +33,13 @@ def recording() -> Iterator[dict[bytes, bytes]]:
 
 
 def run(
-    edge: EdgeProgramManager, graphs: dict[bytes, bytes], inputs: Sequence[torch.Tensor]
+    edge: EdgeProgramManager, graphs: dict[bytes, bytes], calls: Sequence[Sequence[torch.Tensor]]
 ) -> torch.Tensor:
-    """The program's first output."""
+    """The program's first output for each call, concatenated."""
+    reference = _Reference(edge.exported_program().module(check_guards=False), graphs)
     with torch.no_grad():
-        output = _Reference(edge.exported_program().module(check_guards=False), graphs).run(*inputs)
-    return output if isinstance(output, torch.Tensor) else output[0]
+        outputs = [reference.run(*inputs) for inputs in calls]
+    return torch.cat([out if isinstance(out, torch.Tensor) else out[0] for out in outputs])
 
 
 def sqnr(expected: torch.Tensor, actual: torch.Tensor) -> float:
