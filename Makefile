@@ -23,8 +23,14 @@ demo: $(VENV)/ready
 test: $(VENV)/ready $(QNN_READY)
 	$(WITH_QNN) $(BIN)/python -m pytest -q -n 2 $(TESTS)
 
+# The host, and each vendor's basic rewrite, on the older ExecuTorch.
+OLDER := $(foreach part,planning running verification lowering partitioners reproducers,tests/test_$(part).py) \
+	tests/passes/test_remove_redundant_ops.py plugins/arm/tests/test_sum_keepdim.py \
+	plugins/samsung/tests/test_fuse_conv_activation.py \
+	plugins/qualcomm/tests/test_recompose_pixel_unshuffle.py
+
 test-1.5.1:
-	$(MAKE) test VENV=.venv-1.5.1 TESTS="-m 'not main_version' $(TESTS)" \
+	$(MAKE) test VENV=.venv-1.5.1 TESTS="-m 'not main_version' $(or $(TESTS),$(OLDER))" \
 		STACK="executorch[ethos-u]==1.5.1 torch==2.14.1 torchvision==0.29.1"
 
 lint: $(VENV)/ready
