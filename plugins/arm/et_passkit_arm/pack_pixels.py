@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from et_passkit.engine import (
@@ -18,16 +17,13 @@ from et_passkit.engine import (
     op_name,
     require,
     shape,
-    users,
 )
 from et_passkit_arm.storage import reinterpret, require_plain
 
-aten = torch.ops.aten
 _DEPTH_STEP, _TAP_STEP = 8, 4
 _PACK = 2
 _LEAST_GAIN = 1.25
 _ACTIVATIONS = "relu relu6 hardtanh leaky_relu silu hardswish gelu sigmoid tanh".split()
-_CROP_FOR_FREE = "convolution max_pool2d avg_pool2d mul".split()
 
 
 @dataclass(frozen=True)
@@ -95,14 +91,10 @@ class PackPixels(Rewrite[Thin]):
         conv = found.conv
         require_plain(conv.input)
         require(shape(conv.input)[3] % _PACK == 0, "its input has an odd width")
-        require(found.width >= shape(conv.node)[3], "its last window starts in the padding")
+        # A spare column would need a crop, and would skew the range that calibration finds.
+        require(found.width == shape(conv.node)[3], "pairs would give another number of columns")
         user = only_user(conv.node)
         require(not user or op_name(user) != "batch_norm", "a batch norm has yet to fold into it")
-        require(
-            found.width == shape(conv.node)[3]
-            or all(op_name(reader) in _CROP_FOR_FREE for reader in users(found.result)),
-            "its spare column would have to be cropped by a copy",
-        )
         for role, node in (("weight", conv.weight), ("bias", conv.bias)):
             if node is not None:
                 float_weight(node, program, role)
@@ -115,9 +107,10 @@ class PackPixels(Rewrite[Thin]):
         for kernel, start in zip(shifted, found.starts, strict=True):
             kernel[..., start : start + conv.kernel[1]] = weight
         _, _, height, width = shape(conv.input)
+        pairs = reinterpret(edit, conv.input, height, width // _PACK)
         packed = conv.rebuild(
             edit,
-            input=reinterpret(edit, conv.input, height, width // _PACK),
+            input=edit.strided_like(pairs, conv.node),
             weight=shifted.flatten(0, 1).unflatten(3, (-1, _PACK)).movedim(4, 1).flatten(1, 2),
             bias=conv.bias and float_weight(conv.bias, edit.program).repeat(found.outputs),
             stride=(conv.stride[0], 1),
@@ -127,7 +120,5 @@ class PackPixels(Rewrite[Thin]):
         if old is not conv.node:
             packed = edit.call_like(old, input=packed)
         _, _, height, width = shape(old)
-        result = packed if found.outputs == 1 else reinterpret(edit, packed, height, found.width)
-        if found.width > width:
-            result = edit.call(aten.slice.Tensor, result, 3, 0, width)
+        result = packed if found.outputs == 1 else reinterpret(edit, packed, height, width)
         edit.replace(old, edit.strided_like(result, old))

@@ -29,10 +29,6 @@ def refusal(name, case, target=U55):
     return check(name, case, target, fires=False, on_runtime=False).remarks
 
 
-def pooled(*layers):
-    return nn.Sequential(*layers, nn.MaxPool2d(2))
-
-
 def convolutions(outcome):
     return [Convolution.at(node) for node in outcome.find("convolution")]
 
@@ -219,9 +215,9 @@ def test_an_output_is_written_plane_by_plane():
 @pytest.mark.parametrize(
     "case",
     [
-        layer("stem", lambda: pooled(nn.Conv2d(3, 5, 3, 2, 1), nn.ReLU(True)), (2, 3, 6, 8)),
+        layer("stem", lambda: nn.Sequential(nn.Conv2d(3, 5, 3, 2), nn.ReLU(True)), (2, 3, 6, 8)),
         layer("unpadded", lambda: nn.Conv2d(3, 5, 3, 2, bias=False), (1, 3, 7, 8)),
-        layer("wide", lambda: pooled(nn.Conv2d(3, 5, 7, 2, 3)), (1, 3, 8, 12)),
+        layer("wide", lambda: nn.Conv2d(3, 5, 6, 2, 2), (1, 3, 8, 12)),
         layer("stride_one", lambda: nn.Conv2d(1, 5, 5, padding="same"), (2, 1, 6, 8)),
     ],
     ids=str,
@@ -229,6 +225,11 @@ def test_an_output_is_written_plane_by_plane():
 def test_pairs_of_pixels_are_convolved(case):
     (conv,) = convolutions(check("pack_pixels", case))
     assert shape(conv.input)[1] == 2 * case.input[1]
+
+
+def test_a_spare_column_is_not_computed():
+    case = layer("padded", lambda: nn.Conv2d(3, 5, 3, 2, 1), (1, 3, 8, 8))
+    assert "number of columns" in refusal("pack_pixels", case)
 
 
 def test_an_odd_width_is_not_packed():
