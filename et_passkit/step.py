@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,4 +30,14 @@ class Step:
 
     def build(self) -> Any:
         """A fresh pass object, so that no state leaks from one program to the next."""
-        return resolve(self.spec.factory)(**self.spec.options)
+        factory = resolve(self.spec.factory)
+        return factory(**self.spec.options) if _is_factory(factory, self.spec.options) else factory
+
+
+def _is_factory(found: Any, options: Mapping[str, Any]) -> bool:
+    """An address may also name a ready pass: an instance, or a function of the graph module."""
+    try:
+        inspect.signature(found).bind(**options)
+    except TypeError:
+        return isinstance(found, type) or bool(options)
+    return True

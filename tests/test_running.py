@@ -66,6 +66,11 @@ def test_an_existing_export_pass_is_shipped_unchanged():
     assert (outcome.record.added, outcome.record.removed) == ({"mul": 1}, {"neg": 1})
 
 
+def test_an_address_may_name_a_ready_pass(install):
+    install("acme", "def mark(module):\n    module.graph.output_node().meta['mark'] = 1")
+    assert_pass(PassSpec("acme.a", "et_passkit_acme:mark"), *SINE.build(), on_runtime=False)
+
+
 def test_a_replay_that_changes_nothing_is_no_change():
     assert_pass(PassSpec("acme.a", ExportPass), *SMALL.build(), fires=False)
 
