@@ -79,6 +79,12 @@ def _block_first(m: Any, x: Tensor) -> Tensor:
     return x.view(-1, 3, 4, 2, 4, 2).permute(0, 3, 5, 1, 2, 4).reshape(-1, 12, 4, 4).sin()
 
 
+def _channels_last_blocks(m: Any, x: Tensor) -> Tensor:
+    """Replacements must end with the old strides, whatever their kernels make of these."""
+    y = x.contiguous(memory_format=torch.channels_last).sin()
+    return y.reshape(2, 2, 2, 2, 4, 4).permute(0, 3, 4, 1, 5, 2).reshape(2, 2, 8, 8)
+
+
 def _branches(m: Any, x: Tensor) -> Tensor:
     return cond(
         x.sum() > 0, lambda t: m.conv(t).relu().sum(1), lambda t: m.conv(t).clone().sum(1), (x,)
@@ -112,6 +118,8 @@ CORPUS = (
     Case("off_the_grid", _off_the_grid),
     Case("value_and_its_copy", _value_and_its_copy),
     Case("block_first_order", _block_first, dynamic_shapes=_BATCH),
+    # The runtime cannot view a channels-last tensor.
+    Case("channels_last_blocks", _channels_last_blocks, (2, 8, 4, 4), on_runtime=False),
     Case("branches", _branches, parts=_CONV),
     Case(
         "in_place_activation",

@@ -16,6 +16,7 @@ from et_passkit.engine import (
     movements_into,
     require,
     shape,
+    value,
 )
 
 aten = torch.ops.aten
@@ -55,7 +56,7 @@ def reorder(edit: Editor, x: Node, order: Order) -> Node:
     if order == tuple(sorted(order)):
         return x
     if groups := shuffle_groups(order):
-        return edit.call(aten.channel_shuffle.default, x, groups)
+        return shuffle(edit, x, groups)
     return edit.call(aten.index_select.default, x, 1, edit.constant(torch.tensor(order), "order"))
 
 
@@ -72,3 +73,9 @@ def reordered(weight: Node, dim: int, order: Order, program: Program) -> torch.T
     values = program.constant(weight)
     assert values is not None
     return values.index_select(dim, torch.tensor(order))
+
+
+def shuffle(edit: Editor, x: Node, groups: int) -> Node:
+    """Of a channels-last input, torch's kernel keeps the strides while export says it does not."""
+    planar = x if value(x).is_contiguous() else edit.call(aten.contiguous.default, x)
+    return edit.call(aten.channel_shuffle.default, planar, groups)

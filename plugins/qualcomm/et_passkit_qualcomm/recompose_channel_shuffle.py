@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from et_passkit.engine import Editor, Movement, Program, Rewrite
@@ -37,5 +36,5 @@ class RecomposeChannelShuffle(Rewrite[Shuffle]):
 
     def replace(self, found: Shuffle, edit: Editor) -> None:
         source, result = found.movement.source, found.movement.result
-        shuffled = edit.call(torch.ops.aten.channel_shuffle.default, source, found.groups)
+        shuffled = channels.shuffle(edit, source, found.groups)
         edit.replace(result, edit.strided_like(shuffled, result))
