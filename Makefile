@@ -1,7 +1,7 @@
 # Needs Python 3.11 or later, and make. Everything is installed under this folder.
 PYTHON ?= python3
 VENV ?= .venv
-STACK ?= executorch[ethos-u]==1.6.0 torchvision
+STACK ?= executorch-main
 TESTS ?=
 
 BIN := $(VENV)/bin
@@ -30,8 +30,7 @@ OLDER := $(foreach part,planning running verification lowering partitioners repr
 	plugins/qualcomm/tests/test_recompose_pixel_unshuffle.py
 
 test-1.5.1:
-	$(MAKE) test VENV=.venv-1.5.1 TESTS="-m 'not main_version' $(or $(TESTS),$(OLDER))" \
-		STACK="executorch[ethos-u]==1.5.1 torch==2.14.1 torchvision==0.29.1"
+	$(MAKE) test VENV=.venv-1.5.1 TESTS="-m 'not main_version' $(or $(TESTS),$(OLDER))" STACK=executorch-older
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -48,8 +47,7 @@ $(VENV)/ready: $(addsuffix /pyproject.toml,$(PACKAGES))
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --group dev \
-		$(foreach package,$(STACK),'$(package)') \
-		$(addprefix --editable ,$(PACKAGES))
+		--group $(STACK) $(addprefix --editable ,$(PACKAGES))
 	touch $@
 
 .qnn/lib: | $(VENV)/ready
