@@ -85,6 +85,6 @@ def test_a_plugin_installs_from_a_git_url(environment, tmp_path):
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Add the plugin"]):
         subprocess.run([*git, *command], check=True)
-    url = f"et-passkit-arm[ethos-u] @ git+{repository.as_uri()}#subdirectory=plugins/arm"
+    url = f"git+{repository.as_uri()}#subdirectory=plugins/arm"
     environment.pip("install", "--no-deps", url)
     assert "arm.sum_keepdim" in environment.plan("arm")
