@@ -104,7 +104,7 @@ class Routes:
             rebuilt = here.call_like(node, **changes, weight=here.constant(weight, "weight"))
             self._built[node] = here.strided_like(rebuilt, node)
             here.replace(node, self._built[node])
-        for node in reversed([*self._readers]):
+        for node in sorted({*self._readers, *self._renamers}, reverse=True):
             edit.erase(node)
 
     def _follow(self, node: Node) -> Node:

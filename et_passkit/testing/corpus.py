@@ -85,6 +85,15 @@ def _channels_last_blocks(m: Any, x: Tensor) -> Tensor:
     return y.reshape(2, 2, 2, 2, 4, 4).permute(0, 3, 4, 1, 5, 2).reshape(2, 2, 8, 8)
 
 
+def _unused_patterns(m: Any, x: Tensor) -> Tensor:
+    """Export keeps values that nothing reads."""
+    y = x.sin()
+    functional.channel_shuffle(y, 2)
+    functional.channel_shuffle(y.cos(), 2).chunk(2, 1)
+    functional.pixel_unshuffle(y, 2).sum((2, 3))
+    return y
+
+
 def _branches(m: Any, x: Tensor) -> Tensor:
     return cond(
         x.sum() > 0, lambda t: m.conv(t).relu().sum(1), lambda t: m.conv(t).clone().sum(1), (x,)
@@ -120,6 +129,7 @@ CORPUS = (
     Case("block_first_order", _block_first, dynamic_shapes=_BATCH),
     # The runtime cannot view a channels-last tensor.
     Case("channels_last_blocks", _channels_last_blocks, (2, 8, 4, 4), on_runtime=False),
+    Case("unused_patterns", _unused_patterns, (2, 4, 4, 4)),
     Case("branches", _branches, parts=_CONV),
     Case(
         "in_place_activation",

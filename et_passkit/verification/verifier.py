@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -89,6 +90,7 @@ class _Comparison:
     sample: Sample
     expected: Trace
     exact: bool
+    _noisy: list[dict[tuple[int, str], Any]] = field(default_factory=list)
 
     def run(self, changes_interface: bool) -> Trace:
         after = self.difference.after
@@ -134,28 +136,29 @@ class _Comparison:
         allowed = tolerance.rounding_allowance(old.value, old.node)
         if self.sample.label != EXAMPLE:  # Where our own inputs overflowed, nothing was promised.
             allowed = torch.where(old.value.isfinite(), allowed, torch.inf)
-        if not tolerance.excess(old.value, new.value, allowed):
-            return None
-        return tolerance.excess(old.value, new.value, allowed + self._sensitivity(call, name, old))
+        margins = itertools.chain([0], self._sensitivities(call, name, old))
+        for margin in margins:
+            if not (found := tolerance.excess(old.value, new.value, allowed + margin)):
+                break
+        return found
 
-    def _sensitivity(self, call: int, name: str, old: Result) -> Any:
-        """How far rounding in the replaced nodes alone can move a result."""
+    def _sensitivities(self, call: int, name: str, old: Result) -> Iterator[torch.Tensor]:
+        """How far rounding alone has moved a result, after each noisy run. One is often enough."""
         spread = torch.zeros(old.value.shape, dtype=torch.float64)
-        for trial in self._noisy:
-            moved = trial.get((call, name))
+        for trial, noise in enumerate(self._noises):
+            if trial == len(self._noisy):
+                hooks = [*self.meanings, noise]
+                self._noisy.append(self._values(Interpreter(self.difference.before, hooks)))
+            moved = self._noisy[trial].get((call, name))
             if moved is not None and moved.shape == old.value.shape:
                 spread = spread.maximum(tolerance.distance(old.value, moved))
-        if not old.value.is_floating_point():
-            return spread
-        typical = spread[spread.isfinite()].square().mean().sqrt().nan_to_num()
-        return _NOISE_MARGIN * (spread + typical)
+            typical = spread[spread.isfinite()].square().mean().sqrt().nan_to_num()
+            yield _NOISE_MARGIN * (spread + typical) if old.value.is_floating_point() else spread
 
     @functools.cached_property
-    def _noisy(self) -> list[dict[tuple[int, str], Any]]:
-        before = self.difference.before
+    def _noises(self) -> list[Hook]:
         replaced = list(filter(tolerance.rounds, self.difference.removed()))
-        noises = tolerance.rounding_noises(replaced or list(before.nodes()))
-        return [self._values(Interpreter(before, [*self.meanings, noise])) for noise in noises]
+        return tolerance.rounding_noises(replaced or list(self.difference.before.nodes()))
 
     @functools.cached_property
     def _dense(self) -> list[dict[tuple[int, str], Any]]:
