@@ -30,6 +30,22 @@ SMALL = Case(
 )
 
 
+def channels_last_image():
+    return torch.randn(2, 3, 8, 8).contiguous(memory_format=torch.channels_last)
+
+
+def snapshot_of_input(m, x):
+    before = x.clone()
+    x.sin_()
+    return before
+
+
+def snapshot_of_buffer(m, x):
+    before = m.state.clone()
+    m.state.add_(x)
+    return before
+
+
 def export(case):
     return torch.export.export(*case.build(), dynamic_shapes=case.dynamic_shapes)
 

@@ -13,7 +13,16 @@ from et_passkit import PassError, PasskitWarning, PassSpec, VerificationError
 from et_passkit.engine import Rewrite, is_static, operand
 from et_passkit.records import Verdict
 from et_passkit.testing import Case, fake_quantize, plan_of, trained
-from support import SMALL, edge_of, export, operators, snapshot
+from support import (
+    SMALL,
+    channels_last_image,
+    edge_of,
+    export,
+    operators,
+    snapshot,
+    snapshot_of_buffer,
+    snapshot_of_input,
+)
 
 aten = torch.ops.aten
 STATE = {"state": lambda: torch.zeros(4)}
@@ -53,25 +62,9 @@ def verdict(spec, case):
     return made.report.passes[0].verdict
 
 
-def snapshot_of_input(m, x):
-    before = x.clone()
-    x.sin_()
-    return before
-
-
-def snapshot_of_buffer(m, x):
-    before = m.state.clone()
-    m.state.add_(x)
-    return before
-
-
 def accumulate(m, x):
     m.state.add_(x.abs())
     return x.sin()
-
-
-def channels_last_image():
-    return torch.randn(2, 3, 8, 8).contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.main_version

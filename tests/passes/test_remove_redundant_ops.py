@@ -4,31 +4,16 @@ from torch import nn
 from torch.export import Dim
 
 from et_passkit.testing import Case, assert_pass, fake_quantize
+from support import channels_last_image, snapshot_of_buffer, snapshot_of_input
 
 NAME = "core.remove_redundant_ops"
 STATE = {"state": lambda: torch.zeros(4)}
-
-
-def channels_last_image():
-    return torch.randn(2, 3, 8, 8).contiguous(memory_format=torch.channels_last)
 
 
 def mutate_the_clone(m, x):
     y = x.clone()
     y.sin_()
     return y * x
-
-
-def snapshot_of_input(m, x):
-    before = x.clone()
-    x.sin_()
-    return before
-
-
-def snapshot_of_buffer(m, x):
-    before = m.state.clone()
-    m.state.add_(x)
-    return before
 
 
 def snapshot_of_a_view(m, x):
