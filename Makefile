@@ -35,6 +35,7 @@ test-1.5.1:
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # make bench NAME=ethos_u ARGS="--models vit"

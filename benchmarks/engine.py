@@ -23,7 +23,7 @@ from executorch.exir.pass_base import ExportPass
 
 import et_passkit
 from benchmarks.timing import long_program, milliseconds, run_parts, zoo_edge
-from et_passkit.tables import format_table
+from et_passkit.reporting.tables import format_table
 
 PEERS = {
     "core.remove_redundant_ops": RemoveRedundantOpsTransform,

@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 
 from benchmarks import tosa
 from benchmarks.zoo import ZOO, build
-from et_passkit.lowering import measure
-from et_passkit.tables import format_table
+from et_passkit import measure
+from et_passkit.reporting.tables import format_table
 
 CHIPS = ("ethos-u55-128", "ethos-u85-256")
 CHART = Path(__file__).parents[1] / "docs" / "images" / "ethos-u.svg"

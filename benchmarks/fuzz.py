@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import et_passkit
 from et_passkit.testing import Case
-from et_passkit.testing.conformance import check_case, for_random_graphs
+from et_passkit.testing.case_checks import EXPORTS, check_case
+from et_passkit.testing.random_graphs import for_random_graphs
 
 TARGETS = ("xnnpack", "arm:ethos-u55-128", "arm:ethos-u85-256", "samsung", "qualcomm")
 
@@ -31,8 +32,9 @@ def main() -> int:
     def examine(case: Case) -> None:
         case = replace(case, on_runtime=tally["graphs"] % options.runtime_every == 0)
         for check, finding in check_case(case, plans):
-            tally["findings"] += 1
-            print(f"{check}: {finding}\n", flush=True)
+            if check != EXPORTS:  # Those are counted below.
+                tally["findings"] += 1
+                print(f"{check}: {finding}\n", flush=True)
         records = [record for plan in plans for record in plan.report.passes]
         tally["graphs" if records else "rejected by ExecuTorch"] += 1
         tally["unchecked"] += sum(record.verdict.status == "unchecked" for record in records)

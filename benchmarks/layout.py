@@ -13,7 +13,7 @@ from benchmarks.timing import long_program, milliseconds, run_parts, zoo_edge
 from et_passkit.engine import Program, is_tensor, op_name, operand, shape
 from et_passkit.layout import CHANNELS_LAST
 from et_passkit.layout.rules import stored_bytes
-from et_passkit.tables import format_table
+from et_passkit.reporting.tables import format_table
 from et_passkit_arm.layout import RULES
 
 NAME = "arm.annotate_channels_last"

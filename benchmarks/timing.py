@@ -13,7 +13,7 @@ from executorch.exir import to_edge
 from torch.export import ExportedProgram
 
 from benchmarks import zoo
-from et_passkit.engine import Draft, Program
+from et_passkit.engine import Program, forks
 
 
 def run_parts(*parts: Callable[[], None]) -> None:
@@ -59,13 +59,9 @@ class _Block(torch.nn.Module):
 
 def long_program(nodes: int) -> ExportedProgram:
     """An edge program of about that many nodes. Exporting one so long would take minutes."""
-    draft = Draft(
-        Program(
-            to_edge(torch.export.export(_Block(), (torch.randn(1, 4, 8, 8),))).exported_program()
-        )
-    )
-    draft.open()
-    program = draft.program
+    edge = to_edge(torch.export.export(_Block(), (torch.randn(1, 4, 8, 8),)))
+    original = Program(edge.exported_program())
+    program = forks.fork(original)
     graph, (source,), (result,) = program.graph, program.user_inputs(), program.outputs()
     block = [node for node in graph.nodes if node.op == "call_function"]
     last = result
@@ -76,6 +72,6 @@ def long_program(nodes: int) -> ExportedProgram:
                 twins[node] = graph.node_copy(node, lambda n, twins=twins: twins.get(n, n))  # type: ignore[misc]
             last = twins[result]
     graph.output_node().args = ((last,),)
-    program._settle()
-    program._generate_code()
+    forks.finish(program, original)
+    forks.generate_code(program)
     return program.source

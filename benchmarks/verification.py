@@ -15,7 +15,7 @@ from executorch.exir import to_edge
 import et_passkit
 from benchmarks import zoo
 from benchmarks.timing import run_parts
-from et_passkit.tables import format_table
+from et_passkit.reporting.tables import format_table
 
 TARGETS = ("xnnpack", "arm:ethos-u55-128", "arm:ethos-u85-256", "samsung", "qualcomm")
 

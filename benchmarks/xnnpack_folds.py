@@ -14,7 +14,7 @@ from torchvision.models.shufflenetv2 import InvertedResidual
 
 import et_passkit
 from benchmarks.zoo import build, conv_relu, focus, space_to_depth
-from et_passkit.tables import format_table
+from et_passkit.reporting.tables import format_table
 
 IMAGE = (1, 3, 224, 224)
 

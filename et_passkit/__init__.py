@@ -8,35 +8,48 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from et_passkit.errors import PassError, PasskitError, PasskitWarning, VerificationError
-from et_passkit.hookspecs import hookimpl
-from et_passkit.observer import Observer
-from et_passkit.planning import Plan, plan
-from et_passkit.report import Report
-from et_passkit.spec import Context, PassSpec, Target
+from et_passkit.api.plan import Plan, plan
+from et_passkit.api.report import Report
+from et_passkit.contracts.errors import PassError, PasskitError, PasskitWarning, VerificationError
+from et_passkit.contracts.hookspecs import hookimpl
+from et_passkit.contracts.spec import Context, PassSpec, Target
+from et_passkit.contracts.step import Step
+from et_passkit.contracts.version import VERSION
+from et_passkit.reporting.observer import Observer
+from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
 
 if TYPE_CHECKING:
-    from et_passkit.lowering import lower, measure
-    from et_passkit.partitioners import PassesMixin, WithPasses, to_edge_transform_and_lower
-    from et_passkit.recipes import add_to_recipe
-    from et_passkit.replaying import replay, shrink
+    from et_passkit.api.lowering import lower, measure
+    from et_passkit.api.partitioners import PassesMixin, WithPasses, to_edge_transform_and_lower
+    from et_passkit.api.recipes import add_to_recipe
+    from et_passkit.api.replaying import replay, shrink
+    from et_passkit.search.tuning import Trial, Tuning, tune
     from et_passkit.toolchain import Estimate, Toolchain
-    from et_passkit.tuning import tune
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Context",
+    "Cost",
     "Estimate",
+    "Hunk",
+    "Location",
+    "NodeView",
     "Observer",
     "PassError",
+    "PassRecord",
     "PassSpec",
     "PassesMixin",
     "PasskitError",
     "PasskitWarning",
     "Plan",
+    "Remark",
     "Report",
+    "Step",
     "Target",
     "Toolchain",
+    "Trial",
+    "Tuning",
+    "Verdict",
     "VerificationError",
     "WithPasses",
     "add_to_recipe",
@@ -51,21 +64,17 @@ __all__ = [
 ]
 
 _LAZY = {
-    "Estimate": "toolchain",
-    "PassesMixin": "partitioners",
-    "Toolchain": "toolchain",
-    "WithPasses": "partitioners",
-    "add_to_recipe": "recipes",
-    "lower": "lowering",
-    "measure": "lowering",
-    "replay": "replaying",
-    "shrink": "replaying",
-    "to_edge_transform_and_lower": "partitioners",
-    "tune": "tuning",
+    "api.lowering": ("lower", "measure"),
+    "api.partitioners": ("PassesMixin", "WithPasses", "to_edge_transform_and_lower"),
+    "api.recipes": ("add_to_recipe",),
+    "api.replaying": ("replay", "shrink"),
+    "search.tuning": ("Trial", "Tuning", "tune"),
+    "toolchain": ("Estimate", "Toolchain"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,7 @@ from executorch.runtime import Runtime
 from et_passkit import PasskitError, Report
 from et_passkit.cli.models import check_model, load_model
 from et_passkit.cli.scaffold import new_plugin
+from et_passkit.testing import CORPUS
 from support import SMALL, WRONG_PLUGIN, export, install_into, operators, with_path
 
 COMMAND = Path(sys.executable).with_name("et-passkit")
@@ -207,7 +208,11 @@ def test_ctrl_c_leaves_files_as_they_were(tmp_path):
 def test_a_new_plugin_installs_and_passes_untouched(tmp_path):
     run("new-plugin", "Café NPU", cwd=tmp_path)
     install_into(site := tmp_path / "site", project := tmp_path / "et-passkit-cafe-npu")
-    assert "FAILED" not in run("check", "cafe-npu", "--graphs", 2, sites=[site]).stdout
+    done = run("check", "cafe-npu", "--graphs", 2, sites=[site])
+    assert "ok     meaning kept" in done.stdout
+    assert (
+        done.stderr.splitlines()[-1] == f"Checking cafe-npu: {len(CORPUS) + 2} of {len(CORPUS) + 2}"
+    )
     tests = [sys.executable, "-m", "pytest", "-q", "-k", "not conformance"]
     subprocess.run(tests, cwd=project, env=with_path(site), check=True)
 

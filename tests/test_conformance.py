@@ -78,3 +78,11 @@ def test_assert_pass_fails_on_the_wrong_expectation():
         assert_pass("core.remove_redundant_ops", *case.build())
     with pytest.raises(AssertionError, match=r"(?s)fired.*- \w*clone"):
         assert_pass("core.remove_redundant_ops", *SMALL.build(), fires=False)
+
+
+def test_a_case_that_does_not_export_is_a_finding():
+    broken = Case("data_dependent", lambda m, x: x if x.sum() > 0 else -x)
+    with pytest.raises(
+        AssertionError, match=r"(?s)cases export: no pass was tried.*data_dependent"
+    ):
+        assert_conforms("core", graphs=0, cases=(broken,))

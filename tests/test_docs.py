@@ -1,14 +1,15 @@
 """The manual's examples run, its links lead somewhere, and its reference is true."""
 
-import ast
 import dataclasses
+import inspect
 import re
 
 import pytest
 
 import et_passkit
-from et_passkit import engine, hookspecs, layout
-from et_passkit.discovery import discover
+from et_passkit import engine
+from et_passkit.contracts import hookspecs
+from et_passkit.planning.discovery import discover
 from support import ROOT
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,22 +69,35 @@ def test_the_reference_lists_every_pass_as_it_is():
 
 
 def test_the_reference_lists_every_hook_and_field():
+    sections = REFERENCE.partition("## Results")[0]
     hooks = [name for name, item in vars(hookspecs).items() if hasattr(item, "et_passkit_spec")]
     records = (et_passkit.PassSpec, et_passkit.Target, et_passkit.Context)
     fields = [field.name for record in records for field in dataclasses.fields(record)]
     assert len(hooks) == 5
-    assert re.findall(r"^\| `(\w+)` \|", REFERENCE, re.MULTILINE) == hooks + fields
+    assert re.findall(r"^\| `(\w+)` \|", sections, re.MULTILINE) == hooks + fields
 
 
-def test_plugins_use_only_the_public_api_of_the_host():
-    public = {"et_passkit": et_passkit, "et_passkit.engine": engine, "et_passkit.layout": layout}
-    for file in ROOT.glob("[pe][lx]*/*/et_passkit_*/**/*.py"):
-        own = next(part for part in file.parts if part.startswith("et_passkit_"))
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("et_passkit"):
-                if node.module.partition(".")[0] == own:
-                    continue
-                assert node.module in public, file
-                assert {alias.name for alias in node.names} <= set(public[node.module].__all__), (
-                    file
-                )
+def signature(item):
+    """As the reference writes it: no annotations, no self, and no brackets for a plain value."""
+    if not (inspect.isroutine(item) or inspect.isclass(item)) or item is engine.Refusal:
+        return ""
+    found = inspect.signature(item)
+    kept = (p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self")
+    return str(inspect.Signature(list(kept)))
+
+
+def test_the_engine_reference_has_every_name_with_its_signature():
+    page = (ROOT / "docs/engine.md").read_text()
+    expected = set()
+    for name in set(engine.__all__) - {"Grid", "input_grid", "output_grid"}:
+        expected.add(name + signature(item := getattr(engine, name)))
+        for member in vars(item) if inspect.isclass(item) else ():
+            is_field = member in inspect.get_annotations(item)
+            if not member.startswith("_") and not is_field and f"{name}.{member}" != "Rewrite.run":
+                expected.add(f"{name}.{member}{signature(getattr(item, member))}")
+    assert set(re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)) == expected
+
+
+def test_the_pass_that_is_explained_is_the_one_that_new_plugin_writes():
+    template = (ROOT / "et_passkit/cli/plugin_template/fuse_silu.py.in").read_text()
+    assert template.partition("\n\n")[2] in examples(ROOT / "docs/plugins.md")

@@ -10,8 +10,17 @@ from executorch.exir import to_edge
 from torch import nn
 
 import et_passkit
-from et_passkit import PasskitError, Report
-from et_passkit.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
+from et_passkit import (
+    Cost,
+    Hunk,
+    Location,
+    NodeView,
+    PasskitError,
+    PassRecord,
+    Remark,
+    Report,
+    Verdict,
+)
 from support import ROOT
 
 HOSTILE = (
@@ -70,9 +79,19 @@ def test_json_loses_nothing(report):
     assert Report.from_json(report.to_json()) == report
 
 
+def holds(written, stored):
+    """Whether all that was stored is there, beside the fields of later versions."""
+    if isinstance(stored, dict):
+        return all(key in written and holds(written[key], item) for key, item in stored.items())
+    if isinstance(stored, list):
+        return len(written) == len(stored) and all(map(holds, written, stored))
+    return written == stored
+
+
 def test_version_1_still_opens_whole():
     text = (ROOT / "tests/stored/report-v1.json").read_text()
-    assert json.loads(Report.from_json(text).to_json()) == json.loads(text)
+    stored, written = json.loads(text), json.loads(Report.from_json(text).to_json())
+    assert holds(written, stored | {"version": written["version"]})
 
 
 @pytest.mark.parametrize(
@@ -80,7 +99,7 @@ def test_version_1_still_opens_whole():
     [
         ("<html>", "not JSON"),
         ("[]", "not an et-passkit report"),
-        ('{"format": "et-passkit report", "version": 2}', "Upgrade et-passkit"),
+        ('{"format": "et-passkit report", "version": 99}', "Upgrade et-passkit"),
         ('{"format": "et-passkit report", "version": 1}', "damaged"),
     ],
 )

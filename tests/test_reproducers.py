@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -6,8 +7,8 @@ from executorch.exir import to_edge
 from torch.export import Dim
 
 import et_passkit
-from et_passkit import PassError, PasskitError, VerificationError
-from et_passkit.reproducer import Reproducer
+from et_passkit import PassError, PasskitError, VerificationError, engine
+from et_passkit.running.reproducer import Reproducer
 from et_passkit.testing import Case
 from support import ROOT, SMALL, WRONG_PLUGIN, export, operators
 
@@ -95,3 +96,16 @@ def test_bad_folders_say_the_way_out(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(PasskitError, match="Upgrade et-passkit"):
         et_passkit.replay(second)
+
+
+def test_an_annotation_of_a_class_that_has_moved_still_opens(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/reproducer-v1", tmp_path / "old")
+    extras = torch.load(folder / "extras.pt", weights_only=False)
+    extras["options"]["acme.crash"]["key"] = [et_passkit.Context("acme"), engine.Grid]
+    torch.save(extras, folder / "extras.pt", _use_new_zipfile_serialization=False)
+    pickled = (folder / "extras.pt").read_bytes()
+    for new, old in ((b"et_passkit.contracts.spec", b"et_passkit.spec"), (b"QuantParams", b"Grid")):
+        assert new in pickled
+        pickled = pickled.replace(new, old)
+    (folder / "extras.pt").write_bytes(pickled)
+    assert Reproducer.read(folder).options == extras["options"]

@@ -9,9 +9,8 @@ from torch.export import Dim
 from torch.nn import functional
 
 import et_passkit
-from et_passkit import PassError, PasskitWarning, PassSpec, VerificationError
+from et_passkit import PassError, PasskitWarning, PassSpec, Verdict, VerificationError
 from et_passkit.engine import Rewrite, is_static, operand
-from et_passkit.records import Verdict
 from et_passkit.testing import Case, fake_quantize, plan_of, trained
 from support import (
     SMALL,
@@ -185,7 +184,7 @@ def small_example():
                 "sin", lambda node, edit: edit.call(aten.add.Scalar, edit.call_like(node), 0.25)
             ),
             Case("two_steps", lambda m, x: fake_quantize(x.sin())),
-            r"allowed 0\.1",
+            r"differs by up to 0\.3 ",
         ),
     ],
     ids=lambda value: str(value) if isinstance(value, Case) else "",
@@ -336,9 +335,9 @@ def test_without_verification_nothing_is_called_verified():
 
 
 def test_the_inputs_of_the_caller_are_used():
-    case = Case("", lambda m, x: torch.where(x == 12345, 0, x).sin(), (4,))
+    case = Case("", lambda m, x: torch.where(x.sum() == 12345, 0, x).sin(), (4,))
     wrong = swapping("where", lambda node, edit: operand(node, 2))
     edge = to_edge(export(case))
     plan_of(wrong).transform(edge)
     with pytest.raises(VerificationError):
-        plan_of(wrong).transform(edge, (torch.full((4,), 12345.0),))
+        plan_of(wrong).transform(edge, (torch.tensor([12000.0, 300, 40, 5]),))

@@ -24,6 +24,7 @@ FOLD_PADDING = PassSpec(
     summary="Fold zero padding into the convolution after it",
     default=False,
     options={"max_stride": None, "grow_depthwise": False},
+    assumes_finite=True,  # A kernel that has grown multiplies a neighbour by zero.
     tunable=True,
 )
 FOLD_SPACE_TO_DEPTH = PassSpec(
@@ -32,7 +33,7 @@ FOLD_SPACE_TO_DEPTH = PassSpec(
     after=[FOLD_PADDING.name, REMOVE_REDUNDANT_OPS.name],
     summary="Fold a space-to-depth into the convolution after it",
     default=False,
-    options={"max_stride": None, "max_kernel": None},
+    options={"max_stride": None, "max_kernel": None, "keep_row_views": False},
     tunable=True,
 )
 FOLD_CHANNEL_SHUFFLE = PassSpec(

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from et_passkit import PasskitError, __version__
+from et_passkit.contracts.errors import describe
 
 app = typer.Typer(
     help="Run vendors' graph passes on ExecuTorch models, verified.",
@@ -174,12 +175,8 @@ def main() -> None:
 
 
 def _message(error: Exception) -> str:
-    from et_passkit.errors import one_line
-
     if isinstance(error, PasskitError | OSError):
         return str(error)
-    while error.__cause__ is not None and isinstance(error.__cause__, Exception):
-        error = error.__cause__
     return (
-        f"{one_line(error)}\nRun again with --verbose for the traceback and the toolchain's output."
+        f"{describe(error)}\nRun again with --verbose for the traceback and the toolchain's output."
     )

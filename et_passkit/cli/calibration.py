@@ -12,12 +12,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from et_passkit.contracts.errors import PasskitError, PasskitWarning, one_line
+from et_passkit.contracts.spec import canonical
 from et_passkit.engine import Program, is_static, is_tensor, shape, value
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.sizes import example_size
-from et_passkit.errors import PasskitError, PasskitWarning, one_line
-from et_passkit.quantizing import Call
-from et_passkit.spec import canonical
+from et_passkit.quantization.pt2e import Call
 
 _FORMATS = "Give a .npy, a .npz, or a .pt that holds only tensors, lists and dictionaries"
 

@@ -7,8 +7,9 @@ import sys
 from typing import Any
 
 import et_passkit
-from et_passkit.discovery import Plugin, discover
-from et_passkit.step import Step
+from et_passkit.api.plan import pipeline_of
+from et_passkit.contracts.step import Step
+from et_passkit.planning.discovery import Plugin, discover
 
 
 def plugins(as_json: bool) -> None:
@@ -39,7 +40,7 @@ def plan(target: str, enable: list[str], disable: list[str], as_json: bool) -> N
         print_table(columns, ([step[column] for column in columns] for step in on))
         for name, summary in {step["name"]: step["summary"] for step in off}.items():
             print(f"off: {name} ({summary})")
-    for fault in made._catalog.faults:
+    for fault in pipeline_of(made).catalog.faults:
         print(f"Skipped: {fault}", file=sys.stderr)
 
 

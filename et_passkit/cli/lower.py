@@ -10,11 +10,12 @@ from typing import Any
 
 import et_passkit
 from et_passkit import Observer, PasskitError, PasskitWarning, Report
+from et_passkit.api.plan import pipeline_of
 from et_passkit.cli.models import check_model, load_model
 from et_passkit.cli.terminal import Say, working
-from et_passkit.files import staged
-from et_passkit.records import PassRecord
-from et_passkit.step import Step
+from et_passkit.contracts.step import Step
+from et_passkit.reporting.files import staged
+from et_passkit.reporting.records import PassRecord
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Job:
 
     def _check(self) -> None:
         """Everything that can be found wrong without torch."""
-        et_passkit.plan(self.target, **self.plan_options)._catalog.require_toolchain()
+        pipeline_of(et_passkit.plan(self.target, **self.plan_options)).catalog.require_toolchain()
         check_model(self.model)
         if self.calibration and not self.calibration.is_file():
             raise PasskitError(

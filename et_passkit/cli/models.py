@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from et_passkit.errors import PasskitError, one_line
+from et_passkit.contracts.errors import PasskitError, one_line
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -40,7 +40,7 @@ def check_model(argument: str) -> None:
 def load_model(argument: str) -> ExportedProgram:
     import torch
 
-    from et_passkit.lowering import capture
+    from et_passkit.api.lowering import capture
 
     if not _is_function(argument):
         try:

@@ -9,8 +9,8 @@ import unicodedata
 from pathlib import Path
 
 from et_passkit import PasskitError, __version__
-from et_passkit.discovery import discover
-from et_passkit.files import staged
+from et_passkit.planning.discovery import discover
+from et_passkit.reporting.files import staged
 
 _TEMPLATE = Path(__file__).with_name("plugin_template")
 _FILES = {

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
-from et_passkit.errors import PasskitWarning
+from et_passkit.contracts.errors import PasskitWarning
+from et_passkit.reporting.tables import format_table
 
 Say = Callable[..., None]
 """``say(activity)``, or ``say(activity, done, total)`` where the end is in sight."""
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in header:
-        table.add_column(title, overflow="fold")
-    for row in rows:
-        table.add_row(*map(str, row))
-    # Users' text stays text, and a pipe gets one line for each row.
-    width = None if sys.stdout.isatty() else 10_000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+    # A pipe gets one line for each row.
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    print(format_table(header, rows, width))
 
 
 @contextmanager
-def working(verbose: bool) -> Iterator[Say]:
-    """Show progress on a terminal, and our warnings once the work has ended."""
+def working(verbose: bool, narrates: bool = False) -> Iterator[Say]:
+    """Show progress on a terminal, and our warnings once the work has ended.
+
+    With ``narrates``, a pipe gets a line for each tenth of the work that has a known end.
+    """
     with ExitStack() as stack:
         caught: list[warnings.WarningMessage] = []
         stack.callback(lambda: _print_warnings(caught, verbose))
@@ -60,6 +58,8 @@ def working(verbose: bool) -> Iterator[Say]:
         def say(activity: str, done: int = 0, total: int | None = None) -> None:
             bar.tasks[0].total = total  # update() cannot go back to an unknown total.
             bar.update(task, description=activity, completed=done)
+            if narrates and bar.disable and total and done * 10 % total < 10:
+                print(f"{activity}: {done} of {total}", file=screen, flush=True)
 
         yield say
 

@@ -1,5 +1,6 @@
-"""What a pass is written with. Importing this imports torch and ExecuTorch."""
+"""What a pass is written with; see docs/engine.md. Importing this imports torch and ExecuTorch."""
 
+from et_passkit.engine.axes import inverse_permutation, normalize_axis, permutation_of, reduced_axes
 from et_passkit.engine.channels import Channelwise, Producer
 from et_passkit.engine.convolution import Convolution, float_weight
 from et_passkit.engine.editor import Editor
@@ -17,8 +18,17 @@ from et_passkit.engine.ops import (
     value,
 )
 from et_passkit.engine.program import Program
-from et_passkit.engine.quantization import Grid, input_grid, output_grid
-from et_passkit.engine.rewrite import Draft, GraphPass, Refusal, Rewrite, require
+from et_passkit.engine.quantization import (
+    Grid,
+    QuantParams,
+    input_grid,
+    input_qparams,
+    output_grid,
+    output_qparams,
+)
+from et_passkit.engine.refusals import Refusal, require
+from et_passkit.engine.regions import nodes_between, require_private
+from et_passkit.engine.rewrite import Draft, GraphPass, Rewrite
 from et_passkit.engine.sizes import is_static, same_shape, same_size
 
 __all__ = [
@@ -33,21 +43,30 @@ __all__ = [
     "Movement",
     "Producer",
     "Program",
+    "QuantParams",
     "Refusal",
     "Rewrite",
     "arguments",
     "float_weight",
     "input_grid",
+    "input_qparams",
+    "inverse_permutation",
     "is_pointwise",
     "is_static",
     "is_tensor",
     "movements_into",
     "moves_data",
+    "nodes_between",
+    "normalize_axis",
     "only_user",
     "op_name",
     "operand",
     "output_grid",
+    "output_qparams",
+    "permutation_of",
+    "reduced_axes",
     "require",
+    "require_private",
     "same_shape",
     "same_size",
     "shape",

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from et_passkit.engine import internals
+from et_passkit.engine.branches import bodies
 from et_passkit.engine.ops import arguments, is_tensor, op_name, operand, spelling, value
 
 _VIEW_OR_COPY = frozenset({"reshape", "contiguous", "flatten", "to", "type_as"})
@@ -48,7 +49,7 @@ def written(node: Node) -> list[Node]:
         return []
     name = op_name(node)
     if name in _TRANSPARENT_REGIONS:
-        return viewed(node) if any(map(_region_writes, node.all_input_nodes)) else []
+        return viewed(node) if any(writers(body.graph) for body in bodies(node)) else []
     if name in _NORMS:
         args = arguments(node)
         learning = args.get("training") or args.get("use_input_stats")
@@ -117,11 +118,6 @@ def _returns_its_operand(node: Node) -> bool:
     args, kwargs = map_arg((node.args, node.kwargs), value)
     result = internals.call_on_fakes(node.target, args, kwargs, source.fake_mode)
     return result.untyped_storage() is source.untyped_storage()
-
-
-def _region_writes(node: Node) -> bool:
-    region = getattr(node.graph.owning_module, str(node.target), None)
-    return node.op == "get_attr" and isinstance(region, GraphModule) and bool(writers(region.graph))
 
 
 @functools.cache

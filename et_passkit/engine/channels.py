@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from et_passkit.engine import aliasing
+from et_passkit.engine.axes import reduced_axes
 from et_passkit.engine.convolution import Convolution, float_weight
 from et_passkit.engine.editor import Editor
 from et_passkit.engine.ops import (
@@ -22,7 +23,7 @@ from et_passkit.engine.ops import (
     users,
 )
 from et_passkit.engine.program import Program
-from et_passkit.engine.rewrite import Refusal, require
+from et_passkit.engine.refusals import Refusal, require
 from et_passkit.engine.sizes import is_static, same_shape, same_size
 
 _SPATIAL = frozenset(
@@ -129,10 +130,14 @@ class Producer:
             built[layer.node] = layer.reorder(edit.before(layer.node), order, **operands)
         return built[self.layers[-1].node]
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [layer.node for layer in self.layers]
+
     def erase(self, edit: Editor) -> None:
-        """Erase the old operators, which the editor would keep if they work in place."""
-        for layer in reversed(self.layers):
-            edit.erase(layer.node)
+        """Erase the old operators, as `Editor.substitute` does when it is given `nodes`."""
+        for node in reversed(self.nodes):
+            edit.erase(node)
 
 
 def _as_source(node: Node, program: Program) -> Channelwise | None:
@@ -164,7 +169,7 @@ def _keeps_channels_apart(node: Node) -> bool:
     if conv := Convolution.at(node):
         return conv.is_depthwise
     if name in ("mean", "sum", "amax", "amin"):
-        return bool(args.get("dim")) and all(dim % len(before) > 1 for dim in args["dim"])
+        return min(reduced_axes(node)) > 1
     if name == "pad":
         return len(args["pad"]) <= 2 * (len(before) - 2)
     if name == "dropout":

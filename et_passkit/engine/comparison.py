@@ -13,21 +13,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from et_passkit.engine import internals
+from et_passkit.engine.annotations import annotations_of, directives_of
 from et_passkit.engine.ops import spelling, value
 from et_passkit.engine.program import Program, is_real
 from et_passkit.engine.provenance import locate
-from et_passkit.records import Hunk, NodeView
-
-_BOOKKEEPING = frozenset(
-    "val tensor_meta stack_trace nn_module_stack source_fn_stack torch_fn original_aten "
-    "from_node seq_nr debug_handle desc custom example_value unbacked_bindings "
-    "delegation_tag spec quantization_annotation eager_input_vals partitioner_tag".split()
-)
-
-
-def notes_of(node: Node) -> dict[str, Any]:
-    """The part of ``node.meta`` that passes put there."""
-    return {key: node.meta[key] for key in sorted(node.meta.keys() - _BOOKKEEPING, key=str)}
+from et_passkit.reporting.records import Hunk, NodeView
 
 
 def same_tensor(first: Any, second: Any) -> bool:
@@ -51,9 +41,11 @@ def same_program(first: Program, second: Program) -> bool:
         if one is None or other is None or _key(one, first) != _key(other, second):
             return False
         twins[one] = other
-        if [twins[source] for source in _operands(one)] != _operands(other):
+        if [twins[source] for source in operands_of(one)] != operands_of(other):
             return False
         if _weight_differs(one, first, other, second):
+            return False
+        if repr(directives_of(one)) != repr(directives_of(other)):
             return False
     return True
 
@@ -141,7 +133,8 @@ def _weight_differs(one: Node, first: Program, other: Node, second: Program) -> 
     return not same_tensor(first.stored(one), second.stored(other))
 
 
-def _operands(node: Node) -> list[Node]:
+def operands_of(node: Node) -> list[Node]:
+    """The nodes among its arguments, in order and with repeats."""
     found: list[Node] = []
     torch.fx.map_arg((node.args, node.kwargs), found.append)
     return found
@@ -149,14 +142,19 @@ def _operands(node: Node) -> list[Node]:
 
 def _key(node: Node, program: Program) -> Hashable:
     """All that a node is, apart from its name and from which activations it reads."""
-    notes = repr(notes_of(node))
+    annotations = repr(annotations_of(node))
     if node.op == "call_function":
         operands = literals(node, program.state_name)
-        return node.target, operands, _type(value(node)), node.meta.get("debug_handle"), notes
+        return node.target, operands, _type(value(node)), node.meta.get("debug_handle"), annotations
     name = program.state_name(node)
     if name is not None and isinstance(program.stored(node), GraphModule):
         name = None  # A replay renames the bodies of branches.
-    return node.op, name, literals(node, program.state_name) if node.op == "output" else "", notes
+    return (
+        node.op,
+        name,
+        literals(node, program.state_name) if node.op == "output" else "",
+        annotations,
+    )
 
 
 def literals(node: Node, describe: Any) -> str:
@@ -186,7 +184,7 @@ def _view(node: Node) -> NodeView:
         return not any(isinstance(item, Node) for item in (argument if many else [argument]))
 
     details = [str(argument) for argument in node.args if is_literal(argument)]
-    named = node.kwargs | notes_of(node)
+    named = node.kwargs | annotations_of(node)
     details += [f"{key}={item}" for key, item in named.items() if is_literal(item)]
     inputs = tuple(source.name for source in node.all_input_nodes)
     return NodeView(node.name, spelling(node), inputs, _type(value(node)), ", ".join(details))

@@ -11,7 +11,7 @@ from torch.fx import Node
 from et_passkit.engine.editor import Editor
 from et_passkit.engine.ops import arguments, op_name, shape, spelling
 from et_passkit.engine.program import Program
-from et_passkit.engine.rewrite import Refusal, require
+from et_passkit.engine.refusals import Refusal, require
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,13 @@ class Convolution:
         """Put the convolution, rebuilt with ``changes``, in its own place with its own strides."""
         # A result takes its strides from the input. A copy there keeps a batch norm fusable.
         source = edit.strided_like(changes.pop("input", self.input), self.node)
-        rebuilt = self.rebuild(edit, input=source, **changes)
-        edit.replace(self.node, edit.strided_like(rebuilt, self.node))
+        edit.substitute(self.node, self.rebuild(edit, input=source, **changes))
 
 
 def float_weight(node: Node, program: Program, role: str = "weight") -> torch.Tensor:
     """The values of a weight that a fold may rework, or a refusal."""
     require(op_name(node) != "dequantize", f"its {role} is already quantized")
-    require(node.graph is program.graph, f"its {role} is an operand of a branch")
+    require(not program.in_branch(node), f"its {role} is an operand of a branch")
     found = program.constant(node)
     if found is None or not found.is_floating_point():
         raise Refusal(f"its {role} is not a constant of floats")

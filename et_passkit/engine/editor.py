@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from et_passkit.engine import aliasing, internals, values
+from et_passkit.engine import aliasing, forks, internals, tracing, values
+from et_passkit.engine.axes import inverse_permutation, normalize_axis
 from et_passkit.engine.internals import FakeTensorMode, OpOverload
 from et_passkit.engine.ops import arguments, by_schema, op_name, shape, users, value
 from et_passkit.engine.program import Program
-from et_passkit.engine.quantization import Grid
+from et_passkit.engine.quantization import QuantParams
+from et_passkit.engine.refusals import ProtectedNodeError
 from et_passkit.engine.sizes import dim_order, expression, is_static, same_size
 
 aten = torch.ops.aten
@@ -23,17 +26,58 @@ _PROVENANCE = ("stack_trace", "nn_module_stack", "from_node", "debug_handle", "c
 _OPERATOR_ORIGIN = ("source_fn_stack", "torch_fn", "original_aten")
 
 
+@dataclass(frozen=True)
+class Permissions:
+    """What the plan allows one pass.
+
+    Attributes:
+        emits: The operators outside Core ATen that it may create.
+        protected_key: Gives the annotation for which a node must be left alone, if it has one.
+    """
+
+    emits: Collection[OpOverload] = ()
+    protected_key: Callable[[Node], str | None] = lambda node: None
+
+
 class Editor:
     """Adds nodes just before one node, and credits them to that node's source line."""
 
-    def __init__(self, program: Program, anchor: Node, mode: FakeTensorMode) -> None:
+    def __init__(
+        self,
+        program: Program,
+        anchor: Node,
+        mode: FakeTensorMode,
+        permissions: Permissions | None = None,
+    ) -> None:
         self.program = program
         self._anchor = anchor
         self._mode = mode
+        self._permissions = permissions or Permissions()
 
     def before(self, node: Node) -> Editor:
         """An editor for another place in the program."""
-        return Editor(self.program, node, self._mode)
+        return Editor(self.program, node, self._mode, self._permissions)
+
+    def emit(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Trace plain PyTorch into the graph, and give the node of its result, or a tuple of them.
+
+        The function gets a tensor for each node in ``operands``, and other values as they are.
+        Real tensors that it is given or closes over become weights. It must not change its operands
+        in place, or branch on a dynamic size.
+        """
+        operands = internals.pytree.tree_map_only(torch.Tensor, self.constant, operands)
+        traced = tracing.trace(
+            function, operands, self.program, self._mode, self._permissions.emits
+        )
+        twins = dict(traced.operands)
+        for node in traced.module.graph.nodes:
+            args, kwargs = map_arg((node.args, node.kwargs), twins.__getitem__)
+            if node.op == "get_attr":
+                twins[node] = self.constant(getattr(traced.module, node.target))
+            elif node.op == "call_function":
+                twins[node] = self._add(*self._as_converted(node, args, kwargs), self._anchor)
+        results = args[0]
+        return tuple(results) if traced.has_several_results else results[0]
 
     def call(self, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
         """Call an ATen operator; in an edge graph its edge form is called."""
@@ -42,6 +86,7 @@ class Editor:
     def call_like(self, node: Node, **changes: Any) -> Node:
         """Call a node's operator again, with some `arguments` changed."""
         assert changes.keys() <= arguments(node).keys()
+        self._require_unprotected(node)
         return self._add(node.target, *by_schema(node, arguments(node) | changes), node)
 
     def item(self, node: Node, index: int) -> Node:
@@ -53,7 +98,9 @@ class Editor:
         size = shape(node)[dim]
         if is_static(size):
             return int(expression(size))
-        return self._add(aten.sym_size.int, (node, dim % len(shape(node))), {}, self._anchor)
+        return self._add(
+            aten.sym_size.int, (node, normalize_axis(dim, len(shape(node)))), {}, self._anchor
+        )
 
     def reshape(self, node: Node, sizes: Sequence[int | Node]) -> Node:
         """For a dynamic size give -1 or the result of `size`."""
@@ -71,28 +118,30 @@ class Editor:
         if len(shape(node)) == 4 and same_size(shape(node)[1], 1):
             has, wanted = (internals.suggest_memory_format(value(n)) for n in (node, other))
             if has != wanted:
-                node = self.call(aten.clone.default, node, memory_format=wanted)
+                node = self._copy(node, wanted)
         ours, order = dim_order(value(node)), dim_order(value(other))
         long = {k for k in order if not any(same_size(shape(n)[k], 1) for n in (node, other))}
         if [axis for axis in ours if axis in long] == [axis for axis in order if axis in long]:
             return node
+        if self.program.is_edge:  # A permute copies there, and only these two formats exist.
+            return self._copy(node, internals.suggest_memory_format(value(other)))
         if list(order) == sorted(order):
             return self.call(aten.contiguous.default, node)
         dense = self.call(aten.contiguous.default, self.permute(node, order))
-        return self.permute(dense, [order.index(axis) for axis in range(len(order))])
+        return self.permute(dense, inverse_permutation(order))
 
     def constant(self, tensor: torch.Tensor, name: str = "constant") -> Node:
         """Add a weight, named after the anchor and ``name``. Branches cannot own weights."""
-        assert self._anchor.graph is self.program.graph, "a branch cannot own a weight"
+        assert not self.program.in_branch(self._anchor), "a branch cannot own a weight"
         hint = re.sub(r"\W", "_", f"{self._anchor.name}_{name}")
-        node = self.program._store(tensor.contiguous(), hint)
+        node = forks.add_weight(self.program, tensor.contiguous(), hint)
         node.meta["val"] = values.fake_like(self.program.stored(node), self._mode)
         return node
 
-    def requantize(self, node: Node, grid: Grid | None) -> Node:
+    def requantize(self, node: Node, grid: QuantParams | None) -> Node:
         """Quantize and dequantize a value, which keeps its producer in a quantized delegate.
 
-        With no grid the node is returned as it is, so one replacement serves float graphs too.
+        With None the node comes back as it is, so one replacement serves float graphs too.
         """
         if grid is None:
             return node
@@ -112,6 +161,16 @@ class Editor:
                 user.replace_input_with(old, new)
         self.erase(old)
 
+    def substitute(self, old: Node, new: Node, region: Iterable[Node] = ()) -> None:
+        """`replace`, made safe: ``new`` gets the strides of ``old``, and the region goes too.
+
+        ``region`` holds the nodes that computed ``old``. `replace` alone would keep those that work
+        in place or draw random numbers.
+        """
+        self.replace(old, self.strided_like(new, old))
+        for node in sorted(region, reverse=True):
+            self.erase(node)
+
     def erase(self, node: Node) -> None:
         """Erase a node if nothing uses it, then its operands likewise unless they have effects."""
         pending = [node]
@@ -119,12 +178,44 @@ class Editor:
             dead = pending.pop()
             if internals.is_erased(dead) or users(dead):
                 continue
-            if self.program.state_name(dead) is not None:
-                self.program._orphan(dead)
-            elif dead is node or _is_removable(dead):
+            # An unread weight stays until the pass ends, since a later edit may read it again.
+            if self.program.state_name(dead) is None and (dead is node or _is_removable(dead)):
+                self._require_unprotected(dead)
                 pending += dead.all_input_nodes
                 for erased in (*dead.users, dead):
                     dead.graph.erase_node(erased)
+
+    def _require_unprotected(self, node: Node) -> None:
+        if key := self._permissions.protected_key(node):
+            raise ProtectedNodeError(node, key)
+
+    def _copy(self, node: Node, memory_format: torch.memory_format) -> Node:
+        return self.emit(lambda x: x.clone(memory_format=memory_format), node)
+
+    def _as_converted(self, traced: Node, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """A traced call's target and arguments, as ``to_edge`` would leave them."""
+        op = internals.aten_op(traced.target)
+        if op is None or not self.program.is_edge or op is aten.sym_size.int:
+            return traced.target, args, kwargs
+        # The runtime takes no number where the schema has a tensor.
+        types = (parameter.type for parameter in internals.schema(op).arguments)
+        args = tuple(
+            self._as_tensor(item, traced) if isinstance(kind, torch.TensorType) else item
+            for item, kind in zip(args, types, strict=False)
+        )
+        target = self._in_dialect(op)
+        if twin := internals.dim_order_op(target, self.program.exported):
+            kwargs = {key: item for key, item in kwargs.items() if key != "memory_format"}
+            return twin, args, kwargs | {"dim_order": list(dim_order(value(traced)))}
+        return target, args, kwargs
+
+    def _as_tensor(self, item: Any, user: Node) -> Node:
+        if isinstance(item, Node) and isinstance(value(item), torch.Tensor):
+            return item
+        dtype = value(user).dtype
+        if isinstance(item, Node) or self.program.in_branch(self._anchor):
+            return self.call(aten.scalar_tensor.default, item, dtype=dtype)
+        return self.constant(torch.tensor(item, dtype=dtype), "scalar")
 
     def _in_dialect(self, op: OpOverload) -> Any:
         if not self.program.is_edge:

@@ -2,41 +2,68 @@
 
 from __future__ import annotations
 
-import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from executorch.exir.pass_base import ExportedProgramPassBase
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from et_passkit.engine import internals
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.engine import forks, internals, values
+from et_passkit.engine.annotations import own_annotations
 from et_passkit.engine.comparison import same_tensor
 from et_passkit.engine.program import Program, is_real
-from et_passkit.errors import PasskitError
 
 
-def run_foreign(graph_pass: Any, private: Program) -> tuple[Program, bool | None]:
-    """Run anything that ``transform`` accepts on a forked program.
+class Sandbox:
+    """A fork with copy-on-write weights and annotations of its own."""
 
-    Returns the result, and what the pass said about having modified it.
-    """
-    originals = _protect(private)
-    private._generate_code()
-    claims: list[bool] = []
-    result = private.source
-    for part in _flatten(graph_pass):
-        if isinstance(part, ExportedProgramPassBase):
-            result = _run_program_pass(part, result, claims)
-        elif private.exported:
-            module = _run_module_pass(part, result.graph_module, claims)
-            result = internals.with_module(result, module)
-        else:
-            result = _run_module_pass(part, result, claims)
-    program = Program(result, private.scope)
-    _share_again(program, originals)
-    return program, any(claims) if claims else None
+    def __init__(self, original: Program) -> None:
+        self.program = forks.fork(original)
+        self._originals = _copy_weights(self.program)
+        for module in self.program.modules():
+            own_annotations(module.graph)
+        forks.generate_code(self.program)
+
+    def run(self, graph_pass: Any) -> tuple[Program, bool | None]:
+        """Run anything that ``transform`` accepts. Gives the result, and its ``modified``."""
+        claims: list[bool] = []
+        result = self.program.source
+        attributes = {node.target for node in self.program.graph.find_nodes(op="get_attr")}
+        for part in _flatten(graph_pass):
+            if isinstance(part, ExportedProgramPassBase):
+                result = _run_program_pass(part, result, claims)
+            elif self.program.exported:
+                module = _run_module_pass(part, result.graph_module, claims)
+                result = internals.with_module(result, module)
+            else:
+                result = _run_module_pass(part, result, claims)
+        program = Program(result, self.program.scope)
+        _share_again(program, self._originals)
+        if program.exported and not attributes.issuperset(_tensor_attributes(program).values()):
+            _lift_attributes(program)
+        return program, any(claims) if claims else None
+
+
+def _tensor_attributes(program: Program) -> dict[Node, str]:
+    nodes = program.graph.find_nodes(op="get_attr")
+    return {node: str(node.target) for node in nodes if is_real(program.stored(node))}
+
+
+def _lift_attributes(program: Program) -> None:
+    """An exported program takes its tensors as inputs; ExecuTorch lifts them after such a pass."""
+    before, lifted = forks.fork(program), dict[str, Node]()
+    for node, name in _tensor_attributes(program).items():
+        if name not in lifted:
+            tensor = program.stored(node)
+            lifted[name] = forks.add_weight(program, tensor, re.sub(r"\W", "_", name).strip("_"))
+            fake = values.fake_like(tensor, values.fake_mode(program))
+            lifted[name].meta = node.meta | {"val": fake}
+        node.replace_all_uses_with(lifted[name])
+    forks.finish(program, before)
 
 
 def _flatten(graph_pass: Any) -> Iterator[Any]:
@@ -82,8 +109,8 @@ def _tensor_slots(program: Program) -> Iterator[tuple[dict[str, Any], str]]:
     return ((held, key) for held in holders for key in list(held) if is_real(held[key]))
 
 
-def _protect(program: Program) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-    """Swap in copy-on-write weights and own annotations. Returns (copy, original) by copy id."""
+def _copy_weights(program: Program) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+    """Swap in copy-on-write weights. Gives (copy, original) by the copy's id."""
     copies: dict[int, torch.Tensor] = {}
     originals = {}
     for held, key in _tensor_slots(program):
@@ -92,18 +119,7 @@ def _protect(program: Program) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
             copies[id(original)] = internals.copy_on_write(original)
         held[key] = copies[id(original)]
         originals[id(held[key])] = held[key], original
-    for node in program.nodes():
-        for key, annotation in node.meta.items():
-            node.meta[key] = _own_containers(annotation)
     return originals
-
-
-def _own_containers(annotation: Any) -> Any:
-    if type(annotation) is dict:
-        return {key: _own_containers(item) for key, item in annotation.items()}
-    if type(annotation) is list:
-        return [_own_containers(item) for item in annotation]
-    return copy.copy(annotation) if type(annotation) is set else annotation
 
 
 def _share_again(program: Program, originals: dict[int, tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,17 +16,22 @@ from executorch.exir import EdgeCompileConfig
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_manager import ExportedProgramPassManager
+from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
 from executorch.exir.program import _program
+from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
+
+from et_passkit.engine.branches import graph_modules
 
 __all__ = [
     "FakeTensor",
@@ -35,6 +42,7 @@ __all__ = [
     "suggest_memory_format",
 ]
 
+CLONE_DIM_ORDER = torch.ops.dim_order_ops._clone_dim_order.default
 M = TypeVar("M", bound=torch.nn.Module)
 _EDIT_HOOKS = ("_replace_hooks", "_create_node_hooks", "_erase_node_hooks")
 
@@ -197,6 +205,60 @@ def call_on_fakes(target: Any, args: Any, kwargs: Any, mode: FakeTensorMode) -> 
         return target(*args, **kwargs)
 
 
+def trace_aten(
+    function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode
+) -> GraphModule:
+    """Record the operators as ``torch.export`` does: composites whole, views and writes kept."""
+    with _tracing(mode):
+        return make_fx(function, pre_dispatch=True)(*fakes)
+
+
+def trace_core_aten(
+    module: GraphModule,
+    fakes: Sequence[Any],
+    mode: FakeTensorMode,
+    kept_whole: Collection[OpOverload],
+) -> GraphModule:
+    """Decompose and functionalize as ``to_edge`` does."""
+    table = {op: rule for op, rule in _decompositions().items() if op not in kept_whole}
+    composites = dict.fromkeys(
+        filter(exported_program._is_preservable_cia_op, kept_whole),
+        exported_program._special_op_to_preserve_cia,
+    )
+    with _tracing(mode), exported_program._override_composite_implicit_decomp(composites):
+        decomposed = make_fx(module, table)(*fakes)
+        # Decompositions bring views of their own, so this comes second.
+        functional = torch.func.functionalize(decomposed, remove="mutations_and_views")
+        return make_fx(functional, table)(*fakes)
+
+
+@functools.cache
+def _decompositions() -> dict[OpOverload, Any]:
+    """Composite operators are left out, because the dispatcher decomposes them unasked."""
+    table = _default_decomposition_table().items()
+    return {op: rule for op, rule in table if not exported_program._is_preservable_cia_op(op)}
+
+
+@contextmanager
+def _tracing(mode: FakeTensorMode) -> Iterator[None]:
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        with mode, torch.no_grad(), enable_python_dispatcher():
+            yield
+    finally:
+        mode.allow_non_fake_inputs = allowed
+
+
+def dim_order_op(target: Any, program: ExportedProgram | None) -> Any:
+    """The operator that takes a dim order in place of this one, unless the program has none."""
+    if target not in DimOrderOpsMap or program is None:
+        return None
+    # A delegate's verifier does not say, so there the graph's own copies decide.
+    has_plain_copies = not DimOrderOpsMap.keys().isdisjoint(called_targets(program.graph))
+    wanted = getattr(program.verifiers[0](), "use_dim_order", not has_plain_copies)
+    return DimOrderOpsMap[target] if wanted else None
+
+
 def take_flat_inputs(graph: Graph) -> None:
     """Let a captured graph be called with its placeholders, not the model's nested arguments."""
     graph.set_codegen(torch.fx.graph.CodeGen())
@@ -206,7 +268,8 @@ def load_edge(path: Any) -> ExportedProgram:
     """``exir.load``, with a verifier that accepts the operators which the program has."""
     program = exir.load(path)
     program._verifiers = [EXIREdgeDialectVerifier(class_only=True)]
-    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
-    targets = (target for graph in graphs for target in called_targets(graph))
+    targets = (
+        t for module in graph_modules(program.graph_module) for t in called_targets(module.graph)
+    )
     admit_operators(program, list(filter(None, map(aten_op, targets))))
     return program

@@ -18,17 +18,23 @@ import torch
 from torch.fx import Node, map_arg
 
 from et_passkit.engine import aliasing
-from et_passkit.engine.ops import MOVEMENTS, arguments, is_tensor, op_name, shape, users, value
+from et_passkit.engine.axes import permutation_of
+from et_passkit.engine.ops import MOVEMENTS, arguments, is_tensor, op_name, shape, value
 from et_passkit.engine.program import Program
-from et_passkit.engine.quantization import Grid, grid, input_grid, output_grid
-from et_passkit.engine.rewrite import require
+from et_passkit.engine.quantization import QuantParams, input_qparams, output_qparams, qparams_of
+from et_passkit.engine.refusals import require
+from et_passkit.engine.regions import require_private
 from et_passkit.engine.sizes import Binding, evaluate, example_size, expression, is_static
 
 T = TypeVar("T")
+# These two bound the search behind one node. A space-to-depth of 8 by 8, written as 64 slices of
+# two nodes each and quantized, has 385 nodes; a chain of views and permutes has one source a node.
 _LARGEST_GROUP = 400
 _MOST_SOURCES = 24
+# Values for dynamic sizes. They share no factor with each other or with a block of 2, 3 or 4, so
+# two different index maps cannot agree by coincidence.
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
-_ENDLESS = 2**62
+_ENDLESS = 2**62  # Export writes the end of x[i:] as 2**63 - 1.
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,13 @@ class Movement:
         idle = ("clone", "alias", "quantize", "dequantize", "getitem")
         return [name for name in map(op_name, self.nodes) if name not in idle]
 
+    @property
+    def is_channels_last_view(self) -> bool:
+        """Whether it only reshapes an image with its channels innermost, free on an NPU."""
+        permutes = [permutation_of(node) for node in self.nodes if op_name(node) == "permute"]
+        spelled_so = self.operators == ["permute", "view", "permute"]
+        return spelled_so and permutes == [(0, 2, 3, 1), (0, 3, 1, 2)]
+
     def space_to_depth(self) -> Blocks | None:
         """The blocks, if the source is the fine image and the result the coarse one."""
         if not self._could_be_blocks(self.source, self.result):
@@ -95,10 +108,7 @@ class Movement:
 
     def require_replaceable(self, program: Program, at: Node | None = None) -> None:
         """Refuse unless one fresh copy, made at ``at`` or the result, can stand for the group."""
-        group = set(self.nodes)
-        for node in self.nodes[:-1]:
-            outside = [user for user in users(node) if user not in group]
-            require(not outside, f"the value of {node.name} is also used elsewhere")
+        require_private(self.nodes)
         require(
             not program.is_written(self.source, after=self.nodes[0]),
             "its input is changed in place later",
@@ -108,9 +118,11 @@ class Movement:
         require(self._keeps_values(), "it requantizes on the way")
 
     def _keeps_values(self) -> bool:
-        grids: set[Grid | None] = {grid(node) for node in self.nodes if _is_q_or_dq(node)}
-        known = (input_grid(self.source), output_grid(self.result))
-        return not grids or any(end is not None and grids == {end} for end in known)
+        inner: set[QuantParams | None] = {
+            qparams_of(node) for node in self.nodes if _is_q_or_dq(node)
+        }
+        known = (input_qparams(self.source), output_qparams(self.result))
+        return not inner or any(end is not None and inner == {end} for end in known)
 
     @staticmethod
     def _could_be_blocks(fine: Node, coarse: Node) -> bool:
@@ -189,7 +201,7 @@ def movements_into(result: Node) -> Iterator[Movement]:
 def moves_data(node: Node) -> bool:
     """Whether a node can be part of a `Movement`."""
     if _is_q_or_dq(node):
-        return grid(node) is not None
+        return qparams_of(node) is not None
     return op_name(node) in MOVEMENTS and not aliasing.written(node)
 
 

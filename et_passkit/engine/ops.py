@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from et_passkit.contracts.errors import PasskitError
 from et_passkit.engine import internals
 from et_passkit.engine.internals import OpOverload
-from et_passkit.errors import PasskitError
 
 _VIEWS = "permute squeeze unsqueeze slice select unbind expand narrow t as_strided"
 _SPELLINGS = {

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.export.graph_signature import InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from et_passkit.contracts.spec import Scope
 from et_passkit.engine import aliasing, internals
+from et_passkit.engine.branches import graph_modules
 from et_passkit.engine.ops import find, is_random, op_name, value
-from et_passkit.spec import Scope
 
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.PARAMETER_MUTATION,
     OutputKind.USER_INPUT_MUTATION,
 )
+# In nodes. It bounds the cost of asking about a node, and is several times what a mask or a
+# reparametrised weight takes. A longer expression only counts as not constant.
 _LONGEST_CONSTANT_EXPRESSION = 48
 
 
@@ -39,7 +41,6 @@ class Program:
         self.module: GraphModule = source.graph_module if self.exported else source  # type: ignore[assignment]
         self.scope = scope
         self._written_graphs: dict[Graph, bool] = {}
-        self._orphans: set[Node] = set()
 
     @property
     def source(self) -> Any:
@@ -64,10 +65,11 @@ class Program:
 
     def modules(self) -> list[GraphModule]:
         """The root module, then the bodies of its branches and loops."""
-        found = [self.module]
-        for module in found:
-            found += (child for child in module.children() if isinstance(child, GraphModule))
-        return found
+        return graph_modules(self.module)
+
+    def in_branch(self, node: Node) -> bool:
+        """Whether a node is in the body of a branch or loop, which cannot own weights."""
+        return node.graph is not self.graph
 
     def nodes(self) -> Iterator[Node]:
         return (node for module in self.modules() for node in module.graph.nodes)
@@ -78,12 +80,21 @@ class Program:
 
     def state_name(self, node: Node) -> str | None:
         """The name under which the weight, buffer or constant that a node reads is stored."""
-        if node.graph is not self.graph:
+        if self.in_branch(node):
             return None
         if node.op == "get_attr":
             return str(node.target)
-        spec = self._input_specs.get(node.name) if node.op == "placeholder" else None
+        spec = self.input_spec(node)
         return spec.target if spec else None
+
+    def input_spec(self, node: Node) -> InputSpec | None:
+        """The signature's entry for a placeholder of an exported program's root graph."""
+        if self.exported is None or node.op != "placeholder" or self.in_branch(node):
+            return None
+        if node.name not in self._input_specs:  # An editor has added this weight.
+            specs = self.exported.graph_signature.input_specs
+            return next((spec for spec in specs if spec.arg.name == node.name), None)
+        return self._input_specs[node.name]
 
     def stored(self, node: Node) -> Any:
         """What a `state_name` holds: usually a tensor, which may be fake."""
@@ -169,89 +180,10 @@ class Program:
 
     @functools.cached_property
     def _input_specs(self) -> dict[str, InputSpec]:
-        if self.exported is None:
-            return {}
+        assert self.exported is not None
         placeholders = self.graph.find_nodes(op="placeholder")
         specs = self.exported.graph_signature.input_specs
         return {node.name: spec for node, spec in zip(placeholders, specs, strict=True)}
-
-    # The rest is for the engine, on a program that it has forked.
-
-    def _fork(self) -> Program:
-        """A private copy that shares the weights."""
-        if self.exported:
-            return Program(internals.copy_exported(self.exported), self.scope)
-        return Program(internals.copy_module(self.module), self.scope)
-
-    def _store(self, tensor: torch.Tensor, hint: str) -> Node:
-        """Add a weight, and the node that reads it."""
-        parameter = torch.nn.Parameter(tensor.detach(), requires_grad=False)
-        first = next(iter(self.graph.nodes))
-        if self.exported is None:
-            name = _unused(hint, lambda name: hasattr(self.module, name))
-            self.module.register_parameter(name, parameter)
-            with self.graph.inserting_after(max(self.user_inputs(), default=first)):
-                return self.graph.get_attr(name)
-        state, constants, specs = (
-            self.exported.state_dict,
-            self.exported.constants,
-            self._input_specs,
-        )
-        name = _unused(hint, lambda name: name in state or name in constants)
-        while first.name in specs and specs[first.name].kind == InputKind.TOKEN:
-            first = first.next
-        with self.graph.inserting_before(first):
-            node = self.graph.placeholder(f"p_{name}")
-        node.target = node.name
-        state[name] = parameter
-        specs[node.name] = InputSpec(InputKind.PARAMETER, TensorArgument(node.name), name)
-        return node
-
-    def _orphan(self, node: Node) -> None:
-        """Note a weight that an edit left without readers."""
-        self._orphans.add(node)
-
-    def _settle(self) -> None:
-        """Drop orphaned weights, and bring the signature in line with the graph."""
-        dropped = set()
-        for node in self._orphans:
-            name = self.state_name(node)
-            if not node.users and name not in self.mutated:
-                dropped.add(name)
-                self.graph.erase_node(node)
-        self._orphans.clear()
-        readers = (n for op in ("placeholder", "get_attr") for n in self.graph.find_nodes(op=op))
-        for name in dropped and dropped - set(map(self.state_name, readers)):
-            assert name is not None
-            self._forget(name)
-        if self.exported:
-            self._update_signature(self.exported)
-
-    def _forget(self, name: str) -> None:
-        if self.exported and (name in self.exported.state_dict or name in self.exported.constants):
-            self.exported.state_dict.pop(name, None)
-            self.exported.constants.pop(name, None)
-        else:
-            owner, _, attribute = name.rpartition(".")
-            delattr(self.module.get_submodule(owner), attribute)
-
-    def _update_signature(self, exported: ExportedProgram) -> None:
-        signature, specs = exported.graph_signature, self._input_specs
-        signature.input_specs = [specs[n.name] for n in self.graph.find_nodes(op="placeholder")]
-        for spec, output in zip(signature.output_specs, self.outputs(), strict=True):
-            if isinstance(output, Node):
-                spec.arg = replace(spec.arg, name=output.name)
-        # A preserved submodule signature names nodes; one that lost a node no longer holds.
-        preserved = [entry for entry in exported.module_call_graph[1:] if entry.signature]
-        names = {node.name for node in self.graph.nodes} | {""} if preserved else set()
-        for entry in preserved:
-            assert entry.signature is not None
-            if any(a.name not in names for a in entry.signature.inputs + entry.signature.outputs):
-                entry.signature = None
-
-    def _generate_code(self) -> None:
-        for module in self.modules():
-            module.recompile()
 
 
 def is_real(stored: object) -> bool:
@@ -266,11 +198,3 @@ def _is_pure(node: Node) -> bool:
     has_values = not op_name(node).startswith(("empty", "_empty", "new_empty"))
     known = internals.aten_op(node.target) is not None and value(node) is not None
     return known and has_values and not is_random(node) and not aliasing.written(node)
-
-
-def _unused(hint: str, taken: Any) -> str:
-    name, count = hint, 0
-    while taken(name):
-        count += 1
-        name = f"{hint}_{count}"
-    return name

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
-from et_passkit.records import Location
+from et_passkit.reporting.records import Location
 
 _FRAME = re.compile(
     r'File "(?P<file>[^\n]+)", line (?P<line>\d+), in [^\n]*(?:\n {4}(?P<code>.*))?'

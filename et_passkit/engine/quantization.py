@@ -14,8 +14,8 @@ from et_passkit.engine.ops import arguments, op_name, operand, spelling, users
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The values that a per-tensor quantization can represent."""
+class QuantParams:
+    """The arguments of a per-tensor quantize or dequantize."""
 
     scale: float
     zero_point: int
@@ -28,28 +28,32 @@ class Grid:
         return astuple(self)
 
 
-def grid(node: Node) -> Grid | None:
+def qparams_of(node: Node) -> QuantParams | None:
     """The parameters of a per-tensor quantize or dequantize node, if they are literals."""
     if not spelling(node).endswith("quantize_per_tensor"):
         return None
     args = arguments(node)
-    fields = [args.get(name) for name in Grid.__dataclass_fields__]
+    fields = [args.get(name) for name in QuantParams.__dataclass_fields__]
     literal = all(field is not None and not isinstance(field, Node) for field in fields)
-    return Grid(*fields) if literal else None  # type: ignore[arg-type]
+    return QuantParams(*fields) if literal else None  # type: ignore[arg-type]
 
 
-def input_grid(node: Node) -> Grid | None:
-    """The grid that a node's values lie on because it is a dequantize, never changed in place."""
-    found = grid(node) if op_name(node) == "dequantize" else None
+def input_qparams(node: Node) -> QuantParams | None:
+    """The parameters of a dequantize whose result is never changed in place."""
+    found = qparams_of(node) if op_name(node) == "dequantize" else None
     if found is None or any(aliasing.writes_to(aliasing.views(node))):
         return None
     # Codes from elsewhere may lie outside the stated range, where quantizing again would clamp.
     limits = torch.iinfo(found.dtype)
     full_range = (found.quant_min, found.quant_max) == (limits.min, limits.max)
-    return found if full_range or grid(operand(node)) == found else None
+    return found if full_range or qparams_of(operand(node)) == found else None
 
 
-def output_grid(node: Node) -> Grid | None:
-    """The grid that every user puts a node's values on because it is a quantize."""
-    grids = {grid(user) if op_name(user) == "quantize" else None for user in users(node)}
-    return grids.pop() if len(grids) == 1 else None
+def output_qparams(node: Node) -> QuantParams | None:
+    """The parameters with which every user quantizes a node, if they all do so alike."""
+    found = {qparams_of(user) if op_name(user) == "quantize" else None for user in users(node)}
+    return found.pop() if len(found) == 1 else None
+
+
+# The names of release 0.1. Its reproducers may hold a pickled Grid.
+Grid, input_grid, output_grid = QuantParams, input_qparams, output_qparams

@@ -4,52 +4,52 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import ClassVar, Generic, TypeVar
 
 from torch.fx import Node
 
-from et_passkit.engine import internals, values
-from et_passkit.engine.editor import Editor
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.engine import forks, internals, values
+from et_passkit.engine.branches import bodies, graph_modules
+from et_passkit.engine.editor import Editor, Permissions
 from et_passkit.engine.ops import written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
-from et_passkit.errors import PasskitError
-from et_passkit.records import Remark
+from et_passkit.engine.refusals import ProtectedNodeError, Refusal, require
+from et_passkit.reporting.records import Remark
 
 Match = TypeVar("Match")
-_MOST_SWEEPS = 100
-
-
-class Refusal(Exception):
-    """A near match is left alone. The message is the reason, and becomes a remark."""
-
-
-def require(condition: object, reason: str) -> None:
-    """Refuse the match unless the condition holds. ``reason`` says what is wrong."""
-    if not condition:
-        raise Refusal(reason)
+_MOST_SWEEPS = 100  # Only to end a rewrite that matches its own result. Most need three.
 
 
 class Draft:
     """The program that a pass works on. It is copied when the pass first wants to change it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(
+        self,
+        program: Program,
+        permissions: Permissions | None = None,
+        refused: Mapping[str, str] | None = None,
+    ) -> None:
+        """``refused`` gives the reason for each anchor, by name, at which no rewrite may start."""
         self.program = self._original = program
         self.rewrites = 0
         self.remarks: list[Remark] = []
+        self._permissions = permissions
+        self._refused = refused or {}
 
     def open(self) -> bool:
         """Make `program` a private copy. True if it was made now: older nodes are not its own."""
         if self.program is not self._original:
             return False
-        self.program = self._original._fork()
+        self.program = forks.fork(self._original)
         return True
 
     def editor(self, node: Node) -> Editor:
         """An editor that adds nodes before ``node``. Call `open` first."""
         assert self.program is not self._original, "call open() first"
-        return Editor(self.program, node, self._mode)
+        return Editor(self.program, node, self._mode, self._permissions)
 
     def remark(self, node: Node, text: str) -> None:
         self.remarks.append(Remark(node.name, written_as(node), text, locate(node)))
@@ -107,7 +107,11 @@ class Rewrite(GraphPass, Generic[Match]):
                 continue
             if draft.open():
                 return True
-            self.replace(match, draft.editor(node))
+            try:
+                self.replace(match, draft.editor(node))
+            except ProtectedNodeError as error:
+                error.anchor = node.name
+                raise
             draft.rewrites += 1
         return draft.rewrites > done
 
@@ -116,6 +120,7 @@ class Rewrite(GraphPass, Generic[Match]):
             match = self.match(node, draft.program)
             if match is not None:
                 require(not _is_autocast(node, draft.program), "it is under autocast")
+                require(node.name not in draft._refused, draft._refused.get(node.name, ""))
                 self.check(match, draft.program)
         except Refusal as refusal:
             draft.remark(node, f"not {self.verb}: {refusal}")
@@ -125,12 +130,6 @@ class Rewrite(GraphPass, Generic[Match]):
 
 def _is_autocast(node: Node, program: Program) -> bool:
     """There the dtypes that run are not those that the operators would give elsewhere."""
-    if node.graph is program.graph:
-        return False
-    regions = (
-        getattr(region.graph.owning_module, str(source.target))
-        for region in program.find({"wrap_with_autocast"})
-        for source in region.all_input_nodes
-        if source.op == "get_attr" and "val" not in source.meta
-    )
-    return any(node.graph.owning_module in body.modules() for body in regions)
+    regions = program.find({"wrap_with_autocast"}) if program.in_branch(node) else ()
+    inside = (graph_modules(body) for region in regions for body in bodies(region))
+    return any(node.graph.owning_module in modules for modules in inside)

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from et_passkit.contracts.errors import PasskitError
 from et_passkit.engine.internals import (
     FakeTensor,
     FakeTensorMode,
@@ -21,7 +22,6 @@ from et_passkit.engine.internals import (
 from et_passkit.engine.ops import op_name, value
 from et_passkit.engine.program import Program
 from et_passkit.engine.sizes import expression, is_static, same_layout
-from et_passkit.errors import PasskitError
 
 
 def fake_mode(program: Program) -> FakeTensorMode:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from et_passkit.engine import Program, is_tensor, op_name, shape
+from et_passkit.layout.constraints import Choice, ConstraintGraph, Constraints, Read
 from et_passkit.layout.cut import OFF, ON, Cut
 from et_passkit.layout.kinds import Kind, data_operands, kind_of
-from et_passkit.layout.needs import Choice, Needs, Read, Survey
 from et_passkit.layout.orders import Order, logical, same_bytes
 from et_passkit.layout.rules import LayoutRules, stored_bytes
 
@@ -29,38 +29,38 @@ class Assignment:
 
 
 def assign(program: Program, graph: Graph, rules: LayoutRules, free_boundary: bool) -> Assignment:
-    survey = Survey(program, graph, rules, free_boundary)
+    problem = ConstraintGraph(program, graph, rules, free_boundary)
     constants: set[Node] = set()
     for node in graph.nodes:
         if constants.issuperset(node.all_input_nodes) and program.is_constant(node):
             constants.add(node)
-    _charge_transposes(survey, constants, rules)
-    on = survey.cut.solve()
+    _charge_transposes(problem, constants, rules)
+    on = problem.cut.solve()
 
     assignment = Assignment({}, {}, constants)
     wanted: dict[Node, Order] = {}
     movable = _movable(constants, rules)
-    for node, needs in reversed(survey.needs.items()):
+    for node, constraints in reversed(problem.constraints.items()):
         if node in movable:
-            needs = _stored_as(node, needs, wanted.get(node, logical(len(shape(node)))))
+            constraints = _stored_as(node, constraints, wanted.get(node, logical(len(shape(node)))))
 
         def chosen(choice: Choice, node: Node = node) -> Order:
             return choice.orders[on[choice.variable] and node not in constants]
 
-        if first := next(filter(None, needs.writes), None):
+        if first := next(filter(None, constraints.writes), None):
             assignment.orders[node] = chosen(first)
-        assignment.reads[node] = [(read, chosen(read.choice)) for read in needs.reads]
+        assignment.reads[node] = [(read, chosen(read.choice)) for read in constraints.reads]
         for read, order in assignment.reads[node]:
             if len(order) == len(shape(read.source)):
                 wanted[read.source] = order
     return assignment
 
 
-def _charge_transposes(survey: Survey, constants: set[Node], rules: LayoutRules) -> None:
+def _charge_transposes(problem: ConstraintGraph, constants: set[Node], rules: LayoutRules) -> None:
     """A tensor costs its size once for each order that it exists in, whoever needs it."""
     forms: dict[tuple[Node, int], list[Choice]] = defaultdict(list)
-    for needs in survey.needs.values():
-        for read in needs.reads:
+    for constraints in problem.constraints.values():
+        for read in constraints.reads:
             if read.source in constants:
                 continue
             rank, wanted = len(shape(read.source)), len(read.choice.orders[0])
@@ -70,9 +70,9 @@ def _charge_transposes(survey: Survey, constants: set[Node], rules: LayoutRules)
     for (source, rank), choices in forms.items():
         if rank not in rules.preferred:
             continue
-        own = survey.needs[source].writes[0] if rank == len(shape(source)) else None
+        own = problem.constraints[source].writes[0] if rank == len(shape(source)) else None
         choices.append(own or Choice.fixed(logical(rank)))
-        _charge(survey.cut, source, choices, (logical(rank), tuple(rules.preferred[rank])))
+        _charge(problem.cut, source, choices, (logical(rank), tuple(rules.preferred[rank])))
 
 
 def _charge(cut: Cut, source: Node, choices: list[Choice], orders: tuple[Order, Order]) -> None:
@@ -102,7 +102,9 @@ def _movable(constants: set[Node], rules: LayoutRules) -> set[Node]:
     return found
 
 
-def _stored_as(node: Node, needs: Needs, order: Order) -> Needs:
+def _stored_as(node: Node, constraints: Constraints, order: Order) -> Constraints:
     choice = Choice.fixed(order)
-    data = data_operands(node) if needs.reads else []
-    return Needs([Read(r.source, choice) if r.source in data else r for r in needs.reads], [choice])
+    data = data_operands(node) if constraints.reads else []
+    return Constraints(
+        [Read(r.source, choice) if r.source in data else r for r in constraints.reads], [choice]
+    )

@@ -9,14 +9,14 @@ from et_passkit.engine import (
     Draft,
     Editor,
     GraphPass,
-    input_grid,
+    input_qparams,
     is_tensor,
     op_name,
     shape,
     users,
     value,
 )
-from et_passkit.engine.internals import pytree
+from et_passkit.engine.internals import CLONE_DIM_ORDER, pytree
 from et_passkit.engine.sizes import dim_order
 from et_passkit.engine.values import infer
 from et_passkit.layout.orders import CHANNELS_LAST, Order, logical, same_bytes
@@ -42,7 +42,7 @@ class ChannelsLastBoundary(GraphPass):
             if target is None and _is_planar(node := returned[position]):
                 edit = draft.editor(output)
                 returned[position] = edit.requantize(
-                    _copy(edit, node, CHANNELS_LAST), input_grid(node)
+                    _copy(edit, node, CHANNELS_LAST), input_qparams(node)
                 )
                 draft.rewrites += 1
         output.args = (tuple(returned),)
@@ -69,7 +69,7 @@ class ChannelsLastBoundary(GraphPass):
                     readers.append(user)
             if readers:
                 edit = draft.editor(min(readers))
-                planar = edit.requantize(_copy(edit, source, logical(4)), input_grid(source))
+                planar = edit.requantize(_copy(edit, source, logical(4)), input_qparams(source))
                 for reader in readers:
                     reader.replace_input_with(source, planar)
 
@@ -82,7 +82,7 @@ def _is_planar(node: Node) -> bool:
 
 
 def _copy(edit: Editor, node: Node, order: Order) -> Node:
-    return edit.call(torch.ops.dim_order_ops._clone_dim_order.default, node, dim_order=list(order))
+    return edit.call(CLONE_DIM_ORDER, node, dim_order=list(order))
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ _LARGEST_CAPACITY = 2**30  # The solver counts in 32 bits.
 
 
 class Cut:
-    """Costs are a pair: bytes, and nudges that only decide between equal numbers of bytes."""
+    """Costs are a pair: bytes, and tie-breakers that only decide between equal numbers of bytes."""
 
     def __init__(self) -> None:
         self._count = 2
@@ -26,7 +26,9 @@ class Cut:
         self._count += 1
         return self._count - 1
 
-    def charge(self, state: int, variables: Collection[int], size: int, nudges: int = 0) -> None:
+    def charge(
+        self, state: int, variables: Collection[int], size: int, tie_breakers: int = 0
+    ) -> None:
         """Pay once if any of the variables ends up in a state."""
         free = [variable for variable in variables if variable not in (OFF, ON)]
         if state in variables or not free:
@@ -35,7 +37,7 @@ class Cut:
         if len(free) > 1:
             self._implications += [(v, witness) if state == ON else (witness, v) for v in free]
         self._costs.append(
-            (witness, OFF, size, nudges) if state == ON else (ON, witness, size, nudges)
+            (witness, OFF, size, tie_breakers) if state == ON else (ON, witness, size, tie_breakers)
         )
 
     def solve(self) -> list[bool]:
@@ -56,7 +58,10 @@ class Cut:
         """Exact while they fit; beyond that, rounded to a billionth of the total."""
         unit = math.gcd(*(size for _, _, size, _ in self._costs)) or 1
         total = sum(size for _, _, size, _ in self._costs) // unit
-        all_nudges = sum(nudges for *_, nudges in self._costs)
-        room = _LARGEST_CAPACITY - all_nudges - len(self._costs)
-        scale = min(all_nudges + 1, room / max(total, 1))
-        return [math.ceil(size // unit * scale) + nudges for _, _, size, nudges in self._costs]
+        all_tie_breakers = sum(tie_breakers for *_, tie_breakers in self._costs)
+        room = _LARGEST_CAPACITY - all_tie_breakers - len(self._costs)
+        scale = min(all_tie_breakers + 1, room / max(total, 1))
+        return [
+            math.ceil(size // unit * scale) + tie_breakers
+            for _, _, size, tie_breakers in self._costs
+        ]

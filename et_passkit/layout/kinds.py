@@ -6,7 +6,15 @@ from enum import Enum, auto
 
 from torch.fx import Node
 
-from et_passkit.engine import arguments, is_pointwise, is_tensor, op_name, shape, value
+from et_passkit.engine import (
+    arguments,
+    is_pointwise,
+    is_tensor,
+    normalize_axis,
+    op_name,
+    shape,
+    value,
+)
 from et_passkit.engine.internals import pytree
 
 
@@ -54,8 +62,10 @@ def axes_of(node: Node) -> list[int]:
     name, rank = op_name(node), len(shape(data_operands(node)[0]))
     given = arguments(node)[AXIS_ARGUMENT[name]]
     if isinstance(given, int):
-        return [given % rank]
-    return [axis % rank for axis in (given if given or name == "flip" else range(rank))]
+        return [normalize_axis(given, rank)]
+    return [
+        normalize_axis(axis, rank) for axis in (given if given or name == "flip" else range(rank))
+    ]
 
 
 def dropped_axes(node: Node) -> list[int]:

@@ -16,10 +16,6 @@ def logical(rank: int) -> Order:
     return tuple(range(rank))
 
 
-def inverse(order: Sequence[int]) -> Order:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
 def without(order: Order, axes: Sequence[int]) -> Order:
     """The order of what is left when some axes are removed."""
     kept = [axis for axis in order if axis not in axes]

@@ -10,11 +10,22 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from et_passkit.engine import Program, arguments, is_tensor, op_name, operand, shape, users, value
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.engine import (
+    Program,
+    inverse_permutation,
+    is_tensor,
+    normalize_axis,
+    op_name,
+    operand,
+    permutation_of,
+    shape,
+    users,
+    value,
+)
 from et_passkit.engine.ops import STORAGE_TRANSPOSE
 from et_passkit.engine.sizes import example_size, same_size
-from et_passkit.errors import PasskitError
-from et_passkit.layout.orders import Order, inverse, logical
+from et_passkit.layout.orders import Order, logical
 
 Pins = Mapping[str, Order]
 
@@ -57,13 +68,13 @@ class LayoutRules:
     def stored_axis(self, node: Node, axis: int) -> int:
         """Where a logical axis of a node, which may be negative, lies in its stored shape."""
         order = self.order(node)
-        return order.index(axis % len(order))
+        return order.index(normalize_axis(axis, len(order)))
 
     def stored_permutation(self, node: Node) -> Order:
         """What a permute or a storage transpose does to the axes of its stored operand."""
         source, order = operand(node), self.order(node)
-        dims = arguments(node)["dims"] if op_name(node) == "permute" else logical(len(order))
-        position = inverse(self.order(source))
+        dims = permutation_of(node) or logical(len(order))
+        position = inverse_permutation(self.order(source))
         return tuple(position[dims[axis]] for axis in order)
 
     def moves_bytes(self, node: Node) -> bool:

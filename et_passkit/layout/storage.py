@@ -7,18 +7,26 @@ stored positions, and a pinned operator assumes the order that it was promised.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 
-from et_passkit.engine import Program, arguments, is_tensor, op_name, operand, value
+from et_passkit.contracts.errors import PasskitError, one_line
+from et_passkit.engine import (
+    Program,
+    arguments,
+    inverse_permutation,
+    is_tensor,
+    op_name,
+    operand,
+    value,
+)
+from et_passkit.engine.branches import BranchInterpreter, bodies
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import STORAGE_TRANSPOSE, by_schema
 from et_passkit.engine.sizes import dim_order
-from et_passkit.errors import PasskitError, one_line
 from et_passkit.layout.kinds import (
     AXIS_ARGUMENT,
     Kind,
@@ -27,7 +35,7 @@ from et_passkit.layout.kinds import (
     dropped_axes,
     kind_of,
 )
-from et_passkit.layout.orders import Order, inverse, logical
+from et_passkit.layout.orders import Order, logical
 from et_passkit.layout.rules import LayoutRules
 
 
@@ -49,9 +57,8 @@ def run_stored(
         item = next(given) if view.state_name(node) is None else view.stored(node)
         stored.append(_store(item, outside(node)) if is_tensor(node) else item)
     with torch.no_grad():
-        results = zip(
-            view.outputs(), _run(view.module, stored, rules), view.write_backs(), strict=True
-        )
+        returned = pytree.tree_leaves(_StoredInterpreter(view.module, rules)(*stored))
+    results = zip(view.outputs(), returned, view.write_backs(), strict=True)
     return [
         _load(item, rules.order(node) if free_boundary else dim_order(value(node)))
         if is_tensor(node)
@@ -66,7 +73,7 @@ def stored_meaning(
 ) -> Any:
     """What a node gives when its operands are stored as annotated; for ``PassSpec.meaning``."""
     follows_parent = op_name(node) == "getitem" or not rules.is_stored(node)
-    if follows_parent or rules.key not in node.meta:
+    if follows_parent or rules.key not in node.meta or bodies(node):
         return result
     stored = {
         source: _store(operands[source], rules.order(source))
@@ -94,7 +101,13 @@ def stored_meaning(
 
 
 def _reconciled(ours: torch.Tensor, eager: torch.Tensor) -> torch.Tensor:
-    """Kernels round differently along other axes. That is not the layout's doing."""
+    """``eager``, if the two differ only by rounding; else ``ours``.
+
+    A kernel adds in another order when it works along other axes. Layout passes must be bit-exact,
+    so without this every sum or softmax in a stored order would fail verification. A misplaced
+    element is off by about the tensor's own size; the square root of epsilon lies halfway, in
+    digits, between that and one rounding.
+    """
     if torch.equal(ours, eager):
         return eager
     if ours.shape != eager.shape or not eager.is_floating_point():
@@ -109,26 +122,23 @@ def _store(tensor: torch.Tensor, order: Order) -> torch.Tensor:
 
 
 def _load(stored: torch.Tensor, order: Order) -> torch.Tensor:
-    return stored.permute(inverse(order))
+    return stored.permute(inverse_permutation(order))
 
 
-def _run(module: GraphModule, inputs: Sequence[Any], rules: LayoutRules) -> list[Any]:
-    memory = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            found = attrgetter(node.target)(module)
-            if isinstance(found, GraphModule):
-                memory[node] = lambda *args, body=found: tuple(_run(body, args, rules))
-            else:
-                memory[node] = _store(found, rules.order(node)) if is_tensor(node) else found
-        elif node.op == "call_function":
-            try:
-                memory[node] = _execute(node, memory, rules)
-            except (RuntimeError, IndexError) as error:
-                raise PasskitError(
-                    f"{node.name} cannot run as stored ({one_line(error)})."
-                ) from error
-    return pytree.tree_leaves(map_arg(module.graph.output_node().args[0], memory.__getitem__))
+class _StoredInterpreter(BranchInterpreter):
+    def __init__(self, module: GraphModule, rules: LayoutRules) -> None:
+        super().__init__(module)
+        self._rules = rules
+
+    def run_node(self, node: Node) -> Any:
+        if node.op == "get_attr" and is_tensor(node):
+            return _store(super().run_node(node), self._rules.order(node))
+        if node.op != "call_function" or bodies(node):
+            return super().run_node(node)
+        try:
+            return _execute(node, self.env, self._rules)
+        except (RuntimeError, IndexError) as error:
+            raise PasskitError(f"{node.name} cannot run as stored ({one_line(error)}).") from error
 
 
 def _execute(node: Node, memory: Mapping[Node, Any], rules: LayoutRules) -> Any:
@@ -161,8 +171,6 @@ def _execute(node: Node, memory: Mapping[Node, Any], rules: LayoutRules) -> Any:
         return _along_axes(node, args, call, rules)
     positional: Any
     positional, named = map_arg((node.args, node.kwargs), memory.__getitem__)
-    if op_name(node) == "cond":
-        return positional[1 if positional[0] else 2](*positional[3])
     return node.target(*positional, **named)  # type: ignore[operator]
 
 

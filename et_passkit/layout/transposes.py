@@ -12,21 +12,23 @@ from et_passkit.engine import (
     Draft,
     Editor,
     arguments,
-    input_grid,
+    input_qparams,
     is_tensor,
+    normalize_axis,
     op_name,
     operand,
-    output_grid,
+    output_qparams,
     shape,
     users,
     value,
 )
+from et_passkit.engine.internals import CLONE_DIM_ORDER
 from et_passkit.engine.ops import STORAGE_TRANSPOSE
-from et_passkit.engine.quantization import Grid, grid
+from et_passkit.engine.quantization import QuantParams, qparams_of
 from et_passkit.engine.sizes import dim_order
-from et_passkit.layout import detours
+from et_passkit.layout import view_permutes
 from et_passkit.layout.assignment import Assignment
-from et_passkit.layout.needs import Read
+from et_passkit.layout.constraints import Read
 from et_passkit.layout.orders import Order, logical, same_bytes
 from et_passkit.layout.rules import LayoutRules
 
@@ -42,7 +44,7 @@ class Transposer:
 
     def run(self, graph: Graph) -> None:
         nodes, reads = list(graph.nodes), self._assignment.reads
-        found = [detour for node in nodes if (detour := detours.find(node, self._rules))]
+        found = [pair for node in nodes if (pair := view_permutes.find(node, self._rules))]
         for node in nodes:
             for read, order in reads[node]:
                 if (form := self._form(read.source, order, node)) is not read.source:
@@ -78,10 +80,12 @@ class Transposer:
         if op_name(source) == "dequantize":
             codes = self._constant(operand(source), order, edit)
             axis = arguments(source).get("axis")
-            moved = {} if axis is None else {"axis": axis % len(shape(source)) + leading}
+            moved = (
+                {} if axis is None else {"axis": normalize_axis(axis, len(shape(source))) + leading}
+            )
             return codes and self._mark(edit.call_like(source, input=codes, **moved), order)
         weight = edit.program.constant(source)
-        if weight is None or source.graph is not edit.program.graph:
+        if weight is None or edit.program.in_branch(source):
             return None
         return self._mark(edit.constant(weight.reshape(*[1] * leading, *weight.shape)), order)
 
@@ -109,9 +113,7 @@ class Transposer:
             if value(x).is_contiguous():
                 node = edit.permute(x, logical(len(order)))
             else:  # A permute would reset the strides that the boundary's dim order comes from.
-                node = edit.call(
-                    torch.ops.dim_order_ops._clone_dim_order.default, x, dim_order=list(strides)
-                )
+                node = edit.call(CLONE_DIM_ORDER, x, dim_order=list(strides))
             edit.annotate(
                 node, STORAGE_TRANSPOSE, self._rules.stored_permutation(self._mark(node, order))
             )
@@ -125,32 +127,32 @@ class Transposer:
         """``build(source)``, between a dequantize and a quantize if the source is quantized."""
         own = self._rules.order(source)
 
-        def step(op: Any, x: Node, on: Grid, stored: Order) -> Node:
+        def step(op: Any, x: Node, on: QuantParams, stored: Order) -> Node:
             return self._mark(edit.call(op.default, x, *on.arguments), stored)
 
-        def requantized(x: Node, on: Grid | None, stored: Order) -> Node:
+        def requantized(x: Node, on: QuantParams | None, stored: Order) -> Node:
             result = edit.requantize(x, on)
             if on:
                 self._mark(operand(result), stored)
             return self._mark(result, stored)
 
-        if on := _grid_of_codes(source):
+        if on := _qparams_of_codes(source):
             built = self._mark(
                 build(step(_QUANTIZED.dequantize_per_tensor, source, on, own)), order
             )
             return step(_QUANTIZED.quantize_per_tensor, built, on, order)
-        if on := input_grid(source):
+        if on := input_qparams(source):
             return requantized(self._mark(build(source), order), on, order)
-        return self._mark(build(requantized(source, output_grid(source), own)), order)
+        return self._mark(build(requantized(source, output_qparams(source), own)), order)
 
     def _respell(self, view: Node) -> None:
-        detour = detours.find(view, self._rules)
-        assert detour is not None
-        first, last = sorted((view, detour.permute))
-        if self._rules.order(operand(view) if first is view else view) != detour.outer:
+        pair = view_permutes.find(view, self._rules)
+        assert pair is not None
+        first, last = sorted((view, pair.permute))
+        if self._rules.order(operand(view) if first is view else view) != pair.outer:
             return
         edit, previous = self._draft.editor(last), last.prev
-        result = self._mark(detours.take(detour, edit), self._rules.order(last))
+        result = self._mark(view_permutes.respell(pair, edit), self._rules.order(last))
         node = result
         while (node := node.prev) is not previous:
             if is_tensor(node):
@@ -158,7 +160,7 @@ class Transposer:
         edit.replace(last, result)
 
     def _drop_idle_permutes(self, graph: Graph) -> None:
-        """A detour may leave a permute that changes neither the axes nor their order."""
+        """Respelling a pair may leave a permute that changes neither the axes nor their order."""
         for node in [node for node in graph.nodes if op_name(node) == "permute"]:
             source, edit = operand(node), self._draft.editor(node)
             idle = tuple(arguments(node)["dims"]) == logical(len(shape(node)))
@@ -168,7 +170,7 @@ class Transposer:
                 or self._rules.order(node) != self._rules.order(source)
             ):
                 continue
-            if input_grid(source) and input_grid(source) == output_grid(node):
+            if input_qparams(source) and input_qparams(source) == output_qparams(node):
                 for quantize in users(node):
                     edit.replace(quantize, operand(source))
             else:
@@ -183,13 +185,13 @@ def _sizes(node: Node, edit: Editor) -> list[int | Node]:
     return [edit.size(node, dim) for dim in range(len(shape(node)))]
 
 
-def _grid_of_codes(node: Node) -> Grid | None:
+def _qparams_of_codes(node: Node) -> QuantParams | None:
     if op_name(node) == "quantize":
-        return grid(node)
+        return qparams_of(node)
     readers = (
         user for user in users(node) if op_name(user) == "dequantize" and operand(user) is node
     )
-    return next(filter(None, map(input_grid, readers)), None)
+    return next(filter(None, map(input_qparams, readers)), None)
 
 
 def _redirect(node: Node, read: Read, form: Node) -> None:

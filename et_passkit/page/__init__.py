@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import jinja2
 
 from et_passkit.page.pictures import draw
-
-if TYPE_CHECKING:
-    from et_passkit.report import Report
+from et_passkit.reporting.report import ReportData
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),
@@ -21,7 +18,7 @@ _ENVIRONMENT = jinja2.Environment(
 )
 
 
-def render(report: Report, title: str) -> str:
+def render(report: ReportData, title: str) -> str:
     # A layer that is used many times gives the same remark from the same line each time.
     remarks = [
         Counter((remark.operator, remark.location, remark.text) for remark in record.remarks)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from et_passkit.records import NodeView
+from et_passkit.reporting.records import NodeView
 
-WIDTH, HEIGHT = 176, 38
-_GAP = 16
-_MOST_NODES = 14
-_LONGEST_LABEL = 25
+WIDTH, HEIGHT, _GAP = 176, 38, 16  # In pixels, for two lines of the page's 11-pixel monospace.
+_LONGEST_LABEL = 25  # As many characters as fit in WIDTH.
+_MOST_NODES = 14  # A chain of so many fills a laptop's screen.
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from et_passkit.engine import (
     is_tensor,
     movements_into,
     moves_data,
+    normalize_axis,
     op_name,
     operand,
     require,
@@ -32,8 +33,10 @@ from et_passkit.engine import (
 )
 
 aten = torch.ops.aten
+# Each piece is a slice that is copied at run time. The limit is a guess at where that costs as much
+# as the shuffle; ShuffleNet's longest stage, of eight blocks, stays within it.
 _MOST_PIECES = 16
-_LONGEST_SHUFFLE = 8
+_LONGEST_SHUFFLE = 8  # Nodes: twice the view, transpose, contiguous and view of torchvision's.
 
 
 class Place(NamedTuple):
@@ -224,7 +227,9 @@ def _renames(node: Node) -> bool:
     shapes = [shape(source) for source in node.all_input_nodes if is_tensor(source)]
     plain = all(len(sizes) > 1 and is_static(sizes[1]) for sizes in shapes)
     literal = len(shapes) == len(node.all_input_nodes) and (name == "cat" or len(shapes) == 1)
-    return literal and plain and args["dim"] % len(shapes[0]) == 1 and _one_dtype(node)
+    return (
+        literal and plain and normalize_axis(args["dim"], len(shapes[0])) == 1 and _one_dtype(node)
+    )
 
 
 def _one_dtype(node: Node) -> bool:

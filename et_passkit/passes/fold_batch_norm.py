@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
@@ -35,6 +35,8 @@ _STATISTICS = ("running_mean", "running_var", "weight", "bias")
 class Normalized:
     layer: Node
     norm: Node
+    folded: list[torch.Tensor] = field(default_factory=list)
+    """The new weight and bias, once `FoldBatchNorm.check` has computed them."""
 
     @property
     def results(self) -> list[Node]:
@@ -67,7 +69,6 @@ class FoldBatchNorm(Rewrite[Normalized]):
         require(not args.get("training"), "it is in training mode")
         require(args.get("running_mean"), "it keeps no running statistics")
         require(len(users(layer)) == 1, f"the layer's output has {len(users(layer))} users")
-        require("activation" not in layer.meta, "the layer is fused with an activation")
         on_channels = (
             Convolution.at(layer) if op_name(layer) == "convolution" else len(shape(layer)) == 2
         )
@@ -76,13 +77,13 @@ class FoldBatchNorm(Rewrite[Normalized]):
         require(
             all(r is found.norm or r.args[1] == 0 for r in found.results), "its statistics are used"
         )
-        weight, bias = self._folded(found, program)
-        require(weight.isfinite().all() and bias.isfinite().all(), "the folded weights overflow")
+        found.folded[:] = self._folded(found, program)
+        require(all(t.isfinite().all() for t in found.folded), "the folded weights overflow")
 
     def replace(self, found: Normalized, edit: Editor) -> None:
         # Built where the layer stands, since its input may be changed in place after that.
         edit = edit.before(found.layer)
-        weight, bias = self._folded(found, edit.program)
+        weight, bias = found.folded
         constants = edit.constant(weight, "weight"), edit.constant(bias, "bias")
         names = _LAYERS[op_name(found.layer)]
         folded = edit.call_like(found.layer, **dict(zip(names, constants, strict=True)))

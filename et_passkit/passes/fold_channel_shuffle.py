@@ -48,5 +48,4 @@ class FoldChannelShuffle(Rewrite[Upstream | Routes]):
             return
         old = found.shuffle.movement.result
         reordered = found.producer.reorder(edit, found.shuffle.order)
-        edit.replace(old, edit.strided_like(reordered, old))
-        found.producer.erase(edit)
+        edit.substitute(old, reordered, found.producer.nodes)

@@ -18,7 +18,9 @@ from et_passkit.engine import (
     arguments,
     float_weight,
     is_static,
+    normalize_axis,
     op_name,
+    permutation_of,
     require,
     shape,
     users,
@@ -75,7 +77,7 @@ class FoldLayerNormAffine(Rewrite[Affine]):
         for layer, tensors in folded.items():
             here = edit.before(layer)
             weights = {key: here.constant(tensor, key) for key, tensor in tensors.items()}
-            here.replace(layer, here.strided_like(here.call_like(layer, **weights), layer))
+            here.substitute(layer, here.call_like(layer, **weights))
 
 
 def _layers(node: Node, axis: int) -> Iterator[Node]:
@@ -91,9 +93,9 @@ def _layers(node: Node, axis: int) -> Iterator[Node]:
             yield user
         elif name in ("clone", "alias") or (name == "dropout" and not args["train"]):
             yield from _layers(user, axis)
-        elif name == "permute":
-            yield from _layers(user, [dim % rank for dim in args["dims"]].index(axis))
-        elif name == "slice" and args["dim"] % rank != axis:
+        elif order := permutation_of(user):
+            yield from _layers(user, order.index(axis))
+        elif name == "slice" and normalize_axis(args["dim"], rank) != axis:
             yield from _layers(user, axis)
         elif name in RESHAPES and (kept := _axis_after(shape(node), shape(user), axis)) is not None:
             yield from _layers(user, kept)

@@ -23,7 +23,7 @@ from et_passkit.engine import (
 
 
 @dataclass(frozen=True)
-class Gathered:
+class SpaceToDepthConv:
     movement: Movement
     blocks: Blocks
     conv: Convolution
@@ -34,7 +34,7 @@ class Gathered:
 
 
 @dataclass(frozen=True)
-class FoldSpaceToDepth(Rewrite[Gathered]):
+class FoldSpaceToDepth(Rewrite[SpaceToDepthConv]):
     """A convolution can read the blocks of pixels where they are.
 
         conv(space_to_depth(x, r), w, stride=s, padding=p)
@@ -43,24 +43,28 @@ class FoldSpaceToDepth(Rewrite[Gathered]):
     Attributes:
         max_stride: The largest stride that the target runs well.
         max_kernel: The largest kernel side that the target runs.
+        keep_row_views: Leave a block of one row that is spelled as a view of a channels-last
+            tensor. On a target that stores images so, it moves nothing already.
     """
 
     max_stride: int | None = None
     max_kernel: int | None = None
+    keep_row_views: bool = False
 
     anchors = ("convolution",)
     verb = "given its space-to-depth"
 
-    def match(self, node: Node, program: Program) -> Gathered | None:
+    def match(self, node: Node, program: Program) -> SpaceToDepthConv | None:
         conv = Convolution.at(node)
         if conv is None or conv.transposed:
             return None
         for movement in movements_into(conv.input):
             if blocks := movement.space_to_depth():
-                return None if _is_free(movement, blocks) else Gathered(movement, blocks, conv)
+                is_kept = self.keep_row_views and movement.is_channels_last_view
+                return None if is_kept else SpaceToDepthConv(movement, blocks, conv)
         return None
 
-    def check(self, found: Gathered, program: Program) -> None:
+    def check(self, found: SpaceToDepthConv, program: Program) -> None:
         conv = found.conv
         require(conv.groups == 1 or found.blocks.in_torch_order, "its groups mix source channels")
         block = found.blocks.rows * found.blocks.columns
@@ -81,7 +85,7 @@ class FoldSpaceToDepth(Rewrite[Gathered]):
         )
         found.movement.require_replaceable(program, at=conv.node)
 
-    def replace(self, found: Gathered, edit: Editor) -> None:
+    def replace(self, found: SpaceToDepthConv, edit: Editor) -> None:
         conv, blocks = found.conv, found.blocks
         assert conv.padding is not None
         weight = float_weight(conv.weight, edit.program)
@@ -95,8 +99,3 @@ class FoldSpaceToDepth(Rewrite[Gathered]):
             stride=found.in_pixels(conv.stride),
             padding=found.in_pixels(conv.padding),
         )
-
-
-def _is_free(movement: Movement, blocks: Blocks) -> bool:
-    """In a channels-last tensor, neighbours in a row become channels by a view."""
-    return blocks.rows == 1 and movement.operators == ["permute", "view", "permute"]

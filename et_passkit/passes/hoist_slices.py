@@ -16,7 +16,9 @@ from et_passkit.engine import (
     is_pointwise,
     is_static,
     is_tensor,
+    normalize_axis,
     op_name,
+    permutation_of,
     require,
     shape,
     users,
@@ -57,7 +59,7 @@ class HoistSlices(Rewrite[Region]):
         source, sizes = args["input"], shape(args["input"])
         if len(node.all_input_nodes) > 1 or not is_static(*sizes):
             return None
-        axis = args["dim"] % len(sizes)
+        axis = normalize_axis(args["dim"], len(sizes))
         if op_name(node) == "select":
             rows = range(sizes[axis])[args["index"] :][:1]
         else:
@@ -101,9 +103,7 @@ class HoistSlices(Rewrite[Region]):
                 built[node, axis] = here.call_like(node, **operands)
         last, (axis, _) = next(iter(region.nodes.items()))
         result = edit.reshape(built[last, axis], shape(region.reader))
-        edit.replace(region.reader, edit.strided_like(result, region.reader))
-        for node in region.nodes:  # Attention counts as random, so it would be kept.
-            edit.erase(node)
+        edit.substitute(region.reader, result, region.nodes)
 
 
 def _operand_axes(node: Node, axis: int) -> Axes | None:
@@ -133,17 +133,14 @@ def _by_operator(node: Node, axis: int, tensors: dict[str, Node]) -> Axes:
         return {"input": axis}
     if name == "layer_norm" and behind >= len(args["normalized_shape"]):
         return {"input": axis}
-    if name == "softmax" and args["dim"] % rank != axis:
+    if name == "softmax" and normalize_axis(args["dim"], rank) != axis:
         return {"input": axis}
     if name in ("matmul", "bmm") and behind == 1 and min(map(_rank, tensors.values())) > 1:
         return broadcast("input")
     if name == _ATTENTION and behind == 1 and not args["is_causal"] and not args["dropout_p"]:
         return broadcast("query", "attn_mask")
-    if name == "permute":
-        return {"input": args["dims"][axis] % rank}
-    if name == "transpose":
-        first, second = (dim % rank for dim in [*args.values()][1:])
-        return {"input": {first: second, second: first}.get(axis, axis)}
+    if order := permutation_of(node):
+        return {"input": order[axis]}
     if name in RESHAPES:
         before, after = shape(args["input"]), shape(node)
         for at, size in enumerate(before):

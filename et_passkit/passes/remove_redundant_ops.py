@@ -12,10 +12,10 @@ from et_passkit.engine import (
     Program,
     Rewrite,
     aliasing,
-    input_grid,
+    input_qparams,
     op_name,
     operand,
-    output_grid,
+    output_qparams,
     require,
     users,
     value,
@@ -40,7 +40,7 @@ class RemoveRedundantOps(Rewrite[Copy]):
     """Drop copies that change nothing.
 
         y = clone(x); f(y)                     ->  f(x)
-        y = quantize(clone(dequantize(x)))     ->  y = x      (on one grid)
+        y = quantize(clone(dequantize(x)))     ->  y = x      (with the same scale and zero point)
 
     With ``backend_chooses_layout``, a delegate also loses copies that only change memory format.
     """
@@ -60,8 +60,8 @@ class RemoveRedundantOps(Rewrite[Copy]):
             if not (self.backend_chooses_layout and program.scope == "delegate"):
                 return None
             restrided = restride(node, old)
-        if op_name(source) == "dequantize" and output_grid(node):
-            require(input_grid(source) == output_grid(node), "it requantizes")
+        if op_name(source) == "dequantize" and output_qparams(node):
+            require(input_qparams(source) == output_qparams(node), "it requantizes")
             return Copy(node, operand(source), users(node), restrided)
         return Copy(node, source, [node], restrided)
 

@@ -15,6 +15,7 @@ from et_passkit.engine import (
     Rewrite,
     arguments,
     float_weight,
+    inverse_permutation,
     is_static,
     is_tensor,
     moves_data,
@@ -34,7 +35,7 @@ class Part:
 
     result: Node
     features: torch.Tensor
-    dims: list[int]
+    dims: tuple[int, ...]
 
     @classmethod
     def of(cls, movement: Movement) -> Part:
@@ -52,7 +53,7 @@ class Part:
         everything = torch.arange(source.numel() // width * len(features))
         if not torch.equal(positions.permute(order).flatten(), everything):
             raise Refusal(f"{movement.result.name} is not a set of whole features")
-        return cls(movement.result, features, [order.index(axis) for axis in range(len(order))])
+        return cls(movement.result, features, inverse_permutation(order))
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class SplitLinear(Rewrite[Packed]):
         q, k, v = linear(x, w).view(b, n, 3, h, d).permute(2, 0, 3, 1, 4)
             ->  q = linear(x, w[:h * d]).view(b, n, h, d).permute(0, 2, 1, 3); ...
 
-    Each part also gets a quantization grid of its own.
+    Each part also gets a scale of its own.
     """
 
     anchors = ("linear",)
@@ -97,7 +98,7 @@ class SplitLinear(Rewrite[Packed]):
         weights, built = self._weights(found.layer, edit.program), []
         for part in found.parts:
             rows = {key: edit.constant(w[part.features], key) for key, w in weights.items()}
-            sizes = [shape(part.result)[part.dims.index(axis)] for axis in range(len(part.dims))]
+            sizes = [shape(part.result)[axis] for axis in inverse_permutation(part.dims)]
             heads = edit.reshape(edit.call_like(found.layer, **rows), sizes)
             built.append(edit.strided_like(edit.permute(heads, part.dims), part.result))
         for part, new in zip(found.parts, built, strict=True):

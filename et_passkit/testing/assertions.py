@@ -11,15 +11,16 @@ from executorch.exir import to_edge
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from et_passkit.catalog import Catalog
+from et_passkit.api.plan import Plan, plan
+from et_passkit.api.report import Report
+from et_passkit.contracts.errors import PassError
+from et_passkit.contracts.spec import Context, PassSpec, Scope, Stage, Target
+from et_passkit.contracts.step import Step
 from et_passkit.engine.program import Program
-from et_passkit.errors import PassError
-from et_passkit.ordering import order
-from et_passkit.planning import Plan, Settings, plan
-from et_passkit.records import PassRecord
-from et_passkit.report import Report
-from et_passkit.spec import Context, PassSpec, Scope, Stage, Target
-from et_passkit.step import Step
+from et_passkit.planning.catalog import Catalog
+from et_passkit.planning.ordering import order
+from et_passkit.planning.pipeline import Settings
+from et_passkit.reporting.records import PassRecord
 from et_passkit.testing.running import assert_same_meaning
 
 
@@ -65,13 +66,15 @@ def assert_pass(
     """Assert that a pass fires or not, is idempotent, and keeps a model's meaning.
 
     The meaning is checked by verification, then against the eager model, both as a module and on
-    ExecuTorch's runtime. In delegate scope only verification knows what annotations mean.
+    ExecuTorch's runtime. In delegate scope, and for a pass with a ``kernel``, only verification
+    knows what the graph means.
 
     Args:
         name: An installed pass, or a spec.
         fires: Whether the pass must change the graph. None accepts both.
         target: Whose plan supplies the chip and options. By default the pass's namespace.
-        stage: For a pass that is in several. By default its last.
+        stage: For an installed pass that is in several, by default its last. For a spec, by
+            default ``"post_quant"``.
     """
     __tracebackhide__ = True
     alone = _alone(name, target, stage, options)
@@ -81,7 +84,7 @@ def assert_pass(
         if step.stage == "pre_quant":
             program = alone.pre_quant(exported)
             alone.pre_quant(program)
-            edge = to_edge(program) if on_runtime else None
+            edge = to_edge(program) if on_runtime and not step.spec.kernel else None
         elif scope == "delegate":
             program, edge = alone.preprocess(to_edge(exported).exported_program()), None
             alone.preprocess(program)
@@ -101,10 +104,9 @@ def assert_pass(
         raise AssertionError(f"{step.name} changes its own result again\n{second.diff}")
     if first.verdict.status == "unchecked":
         raise AssertionError(f"{step.name} could not be checked: {first.verdict.detail}")
-    if scope == "program":
-        assert_same_meaning(model, program, inputs)
-    if edge is not None and on_runtime:
-        assert_same_meaning(model, edge, inputs)
+    if scope == "program" and step.spec.kernel is None:
+        for result in (program, edge) if on_runtime else (program,):
+            assert_same_meaning(model, result, inputs, approximates=first.approximates or 0)
     return outcome
 
 

@@ -2,47 +2,39 @@
 
 from __future__ import annotations
 
-import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 
-import hypothesis
-import torch
-from executorch.exir import EdgeProgramManager, to_edge
-from executorch.exir.pass_base import ExportPass
-from torch.export import ExportedProgram
-
-from et_passkit.discovery import discover
-from et_passkit.engine.comparison import same_program
-from et_passkit.engine.foreign import run_foreign
-from et_passkit.engine.program import Program
-from et_passkit.engine.rewrite import GraphPass
-from et_passkit.entrances import pre_quant_steps
-from et_passkit.errors import PasskitError, describe, one_line
-from et_passkit.planning import EDGE_STAGES, Plan, plan
-from et_passkit.runner import Runner, apply
-from et_passkit.spec import Context, canonical
-from et_passkit.step import Step
+from et_passkit.api.plan import Plan, plan
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.spec import Context, canonical
+from et_passkit.planning.discovery import discover
+from et_passkit.testing.case_checks import EXPORTS, Finding, check_case
 from et_passkit.testing.cases import Case
 from et_passkit.testing.corpus import CORPUS
-from et_passkit.testing.random_graphs import graphs
-from et_passkit.testing.running import assert_same_meaning
+from et_passkit.testing.random_graphs import for_random_graphs
 
 CHECKS = (
     "light import",
     "valid order",
+    EXPORTS,
     "idempotence",
     "truthful modified",
     "input untouched",
     "meaning kept",
 )
 Findings = dict[str, list[str]]
+_FINDINGS_KEPT = 3  # For each check. One fault shows on many models, and each prints its source.
+_work: list[tuple[Case, list[Plan]]] = []
+"""What a worker process was forked with. Cases hold lambdas, and cannot be sent to it."""
 
 _IMPORT_ALONE = """
 import sys, importlib_metadata, et_passkit
-from et_passkit.discovery import load
+from et_passkit.planning.discovery import load
 for entry in importlib_metadata.entry_points(group="et_passkit"):
     if entry.name.casefold() == sys.argv[1]:
         plugin = load(entry)
@@ -61,7 +53,13 @@ def assert_conforms(plugin: str, *, graphs: int = 12, cases: tuple[Case, ...] = 
 
 
 def check_plugin(
-    plugin: str, *, graphs: int = 12, cases: tuple[Case, ...] = CORPUS, seed: int = 0
+    plugin: str,
+    *,
+    graphs: int = 12,
+    cases: tuple[Case, ...] = CORPUS,
+    seed: int = 0,
+    processes: int = 1,
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Findings:
     """Run every check on an installed plugin, and give what each found wrong.
 
@@ -70,6 +68,8 @@ def check_plugin(
     Args:
         plugin: The entry point's name; ``"name:chip"`` checks the plan for that chip.
         graphs: How many seeded random graphs to try after the ``cases``.
+        processes: How many forked processes share the models.
+        progress: Is told how many models are done, and of how many.
     """
     name = canonical(plugin.partition(":")[0])
     findings: Findings = {check: [] for check in CHECKS}
@@ -83,109 +83,36 @@ def check_plugin(
     if heavy := _heavy_imports(name):
         findings["light import"].append(f"listing its passes imports {heavy}; use string factories")
 
-    def examine(case: Case) -> None:
-        for check, found in check_case(case, plans):
-            if len(findings[check]) < 3:
-                findings[check].append(found)
-
-    for case in cases:
-        examine(case)
-    for_random_graphs(examine, graphs, seed)
+    drawn: list[Case] = []
+    for_random_graphs(drawn.append, graphs, seed)
+    models, tried = [*cases, *drawn], 0
+    progress(0, len(models))
+    for position, found in enumerate(_check_each(models, plans, processes)):
+        # Export rejects a random graph now and then, which says nothing about the plugin.
+        if position >= len(cases):
+            tried += all(check != EXPORTS for check, _ in found)
+            found = [(check, finding) for check, finding in found if check != EXPORTS]
+        for check, finding in found:
+            findings[check] = [*findings[check], finding][:_FINDINGS_KEPT]
+        progress(position + 1, len(models))
+    if drawn and not tried:
+        findings[EXPORTS].append(f"none of the {len(drawn)} random graphs does; try more")
     return findings
 
 
-def for_random_graphs(
-    action: Callable[[Case], None], count: int, seed: int, phrases: int = 5
-) -> None:
-    """Call an action on some `graphs`, the same ones for the same seed."""
-    settings = hypothesis.settings(
-        max_examples=max(count, 1),
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-
-    @hypothesis.seed(seed)
-    @settings
-    @hypothesis.given(graphs(phrases))
-    def run(case: Case) -> None:
-        action(case)
-
-    if count:
-        run()
+def _check_each(cases: list[Case], plans: list[Plan], processes: int) -> Iterator[list[Finding]]:
+    work = [(case, plans) for case in cases]
+    if processes < 2 or len(cases) < 2 or sys.platform != "linux":
+        yield from (check_case(*job) for job in work)
+        return
+    yield check_case(*work[0])  # Before the fork, so that torch's lazy imports happen only once.
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(processes, context, _work.extend, (work,)) as pool:
+        yield from pool.map(_check_job, range(1, len(work)))
 
 
-def check_case(case: Case, plans: list[Plan]) -> list[tuple[str, str]]:
-    """The (check, finding) pairs for one model. What ExecuTorch alone gets wrong is left out."""
-    try:
-        exported = torch.export.export(*case.build(), dynamic_shapes=case.dynamic_shapes)
-        stock = to_edge(exported).exported_program()
-    except Exception:
-        return []
-    found: list[tuple[str, str]] = []
-    aten, edge, delegate = Program(exported), Program(stock), Program(stock, "delegate")
-    compared, ran = [aten, edge], []
-    for full, given in itertools.product(plans, (aten, edge, delegate)):
-        steps = (
-            pre_quant_steps(full, aten) if given is aten else full._select(EDGE_STAGES, given.scope)
-        )
-        if (given, steps) in ran:  # The plans for two chips share most stages.
-            continue
-        ran.append((given, steps))
-        result = _run_stage(full, steps, given, found)
-        if given is not delegate and not any(same_program(result, other) for other in compared):
-            compared.append(result)
-            fault = _fault(case, result.source, full)
-            if fault and not _fault(case, given.source, full):
-                found.append(("meaning kept", fault))
-    return [(check, f"{finding}\non {case}") for check, finding in dict.fromkeys(found)]
-
-
-def _run_stage(
-    full: Plan, steps: list[Step], program: Program, found: list[tuple[str, str]]
-) -> Program:
-    runner, original = Runner(full, program, None), program._fork()
-    for step in steps:
-        try:
-            result = runner.run([step])
-            claim = _claim(step, program)
-            if result is not program and apply(step, result).program is not result:
-                found.append(("idempotence", f"{step.name} changes its own result again"))
-        except Exception as error:
-            found.append(("meaning kept", describe(error)))
-            break
-        if not same_program(program, original):
-            found.append(("input untouched", f"{step.name} edits the program that it is given"))
-            break
-        if claim is not None and claim != (result is not program):
-            found.append(("truthful modified", f"{step.name} says modified={claim}"))
-        if result is not program:
-            program, original = result, result._fork()
-    return program
-
-
-def _fault(case: Case, program: ExportedProgram, full: Plan) -> str | None:
-    """How a program differs from the eager model, as a module or on the runtime."""
-    model, inputs = case.build()
-    try:
-        assert_same_meaning(model, program, inputs)
-        if case.on_runtime:
-            config = full.compile_config()
-            convert = EdgeProgramManager if Program(program).is_edge else to_edge
-            assert_same_meaning(model, convert(program, compile_config=config), inputs)
-    except Exception as error:
-        return str(error) if isinstance(error, AssertionError) else one_line(error)
-    return None
-
-
-def _claim(step: Step, program: Program) -> bool | None:
-    """What a foreign pass says it did. A plain ExportPass leaves the answer to its base class."""
-    graph_pass = step.build()
-    inherited = isinstance(graph_pass, ExportPass) and type(graph_pass).call is ExportPass.call
-    if isinstance(graph_pass, GraphPass) or inherited:
-        return None
-    return run_foreign(graph_pass, program._fork())[1]
+def _check_job(index: int) -> list[Finding]:
+    return check_case(*_work[index])
 
 
 def _plans(name: str, requested: str) -> Iterator[Plan]:

@@ -12,6 +12,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+import hypothesis
 import torch
 from hypothesis import strategies
 from torch import nn
@@ -22,7 +23,7 @@ from et_passkit.testing.corpus import cond, fake_quantize
 
 _SCOPE: dict[str, Any] = {"torch": torch, "nn": nn, "F": nn.functional, "math": math}
 _SCOPE |= {"trained": trained, "fake_quantize": fake_quantize, "cond": cond}
-_LARGEST_TENSOR = 20_000
+_LARGEST_TENSOR = 20_000  # Elements. Running a model then takes no time beside exporting it.
 
 
 class _Writer:
@@ -272,6 +273,28 @@ def graphs(max_phrases: int = 5) -> strategies.SearchStrategy[Case]:
     # would favour the first option of each, and repeat itself.
     seeds = strategies.lists(strategies.integers(0, 2**32), min_size=2, max_size=max_phrases + 1)
     return seeds.map(_write)
+
+
+def for_random_graphs(
+    action: Callable[[Case], None], count: int, seed: int, phrases: int = 5
+) -> None:
+    """Call an action on some `graphs`, the same ones for the same seed."""
+    settings = hypothesis.settings(
+        max_examples=max(count, 1),
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+    @hypothesis.seed(seed)
+    @settings
+    @hypothesis.given(graphs(phrases))
+    def run(case: Case) -> None:
+        action(case)
+
+    if count:
+        run()
 
 
 def _write(seeds: list[int]) -> Case:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
 
-from et_passkit.engine.comparison import Difference
 from et_passkit.engine.provenance import locate
-from et_passkit.verification.interpreter import Hook, node_values
+from et_passkit.verification.change import Change
+from et_passkit.verification.evaluator import Semantics
+from et_passkit.verification.interpreter import node_values
 from et_passkit.verification.samples import Sample
-from et_passkit.verification.tolerance import excess, rounding_allowance
+from et_passkit.verification.tolerance import plain_allowance, violation
 
 
 def first_difference(
-    difference: Difference, hooks: Sequence[Hook], sample: Sample, wrong: Node, exact: bool
+    change: Change, semantics: Semantics, sample: Sample, wrong: Node
 ) -> tuple[Node, str]:
     """The earliest node on a path of differing values that ends at ``wrong``, and by how much."""
+    difference = change.difference
     old, new = (
-        node_values(program, hooks, sample) for program in (difference.before, difference.after)
+        node_values(program, semantics, sample) for program in (difference.before, difference.after)
     )
     stand_ins: dict[Any, list[Node]] = {}
     for node in difference.removed():
@@ -31,7 +32,7 @@ def first_difference(
         twins = [paired] if paired else stand_ins.get(_origin(node), [])
         pairs = [(old[twin], new[node]) for twin in twins if twin in old and node in new]
         found = [
-            excess(a, b, 0 if exact else rounding_allowance(a, node))
+            violation(a, b, 0 if change.is_exact else plain_allowance(a))
             for a, b in pairs
             if (a.shape, a.dtype) == (b.shape, b.dtype)
         ]

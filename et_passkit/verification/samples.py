@@ -1,41 +1,52 @@
-"""The inputs on which programs are compared: the examples, and seeded variations of them."""
+"""The inputs on which programs are compared: the example, and new values of its kind."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import sympy
 import torch
+from torch.fx import Node
 
+from et_passkit.contracts.errors import PasskitError
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program, is_real
-from et_passkit.engine.sizes import (
-    Binding,
-    dim_order,
-    evaluate,
-    example_size,
-    expression,
-    is_static,
-)
-from et_passkit.engine.values import fake_mode
-from et_passkit.errors import PasskitError
+from et_passkit.engine.sizes import Binding, dim_order, evaluate, example_size, is_static
 
-# Wide inputs reach the flat ends of activations; narrow ones make an epsilon matter.
-_SCALES = {"varied inputs": 1.0, "large inputs": 32.0, "small inputs": 1 / 64}
-_CODES = (torch.int8, torch.uint8, torch.int16)
 EXAMPLE = "the example"
+_CODES = (torch.int8, torch.uint8, torch.int16, torch.uint16)
+"""The types that quantized values have, and that therefore may hold any value."""
+# A few seconds for a small body. A loop that takes more on the example leaves a pass unchecked.
+_ITERATIONS_OF_THE_EXAMPLE = 20_000
+_KEPT_BY_A_MASK = 0.7  # Most, so that a row of a boolean mask is rarely hidden whole.
+_ADDITIVE_MASK = -1e4  # The mildest fill that BERT-style models use for "minus infinity".
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One value for each user input, and the sizes that this gives the program's symbols."""
+    """One value for each user input, and the sizes that this gives the program's symbols.
+
+    Attributes:
+        injected: Layers whose result is overwritten with ``fill(result)``.
+        is_finite: False if NaN and infinities were put in on purpose.
+    """
 
     label: str
     values: tuple[Any, ...]
     binding: Binding
+    loop_limit: int = _ITERATIONS_OF_THE_EXAMPLE
+    injected: frozenset[Node] = frozenset()
+    fill: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
+    is_finite: bool = True
+
+    @property
+    def is_example(self) -> bool:
+        return self.label == EXAMPLE
+
+    def inject(self, node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
+        return result.copy_(self.fill(result)) if node in self.injected else result
 
     def as_declared_by(self, program: Program) -> Sample:
         """The same values, in the dim orders that a program's inputs have."""
@@ -48,19 +59,19 @@ def example_values(program: Program, given: Sequence[Any] | None) -> tuple[Any, 
     expected = [value(node) for node in program.user_inputs()]
     if given is not None:
         flat = tuple(pytree.tree_leaves(given))
-        if problem := misfit(flat, expected):
+        if problem := input_mismatch(flat, expected):
             raise PasskitError(f"The inputs do not fit the program: {problem}.")
         return flat
     examples = program.exported.example_inputs if program.exported else None
     flat = tuple(pytree.tree_leaves(examples)) if examples else ()
     has_values = all(is_real(item) for item in flat if isinstance(item, torch.Tensor))
-    if examples and has_values and not misfit(flat, expected):
+    if examples and has_values and not input_mismatch(flat, expected):
         return flat
     generator = torch.Generator().manual_seed(0)
-    return tuple(make_up(fake, generator) for fake in expected)
+    return tuple(synthesize(fake, generator) for fake in expected)
 
 
-def misfit(values: Sequence[Any], expected: Sequence[Any]) -> str | None:
+def input_mismatch(values: Sequence[Any], expected: Sequence[Any]) -> str | None:
     """Why some values cannot be inputs with these fake values, if there is a reason."""
     if len(values) != len(expected):
         return f"it takes {len(expected)} inputs, not {len(values)}"
@@ -77,66 +88,7 @@ def misfit(values: Sequence[Any], expected: Sequence[Any]) -> str | None:
     return None
 
 
-def sample_groups(program: Program, example: tuple[Any, ...]) -> Iterator[Iterator[Sample]]:
-    """Groups of alternatives. From each, the first sample that the program accepts is used."""
-    expected = [value(node) for node in program.user_inputs()]
-    example = tuple(map(_in_order_of, example, expected))
-    binding = _bind(example, expected)
-    generator = torch.Generator().manual_seed(1)
-
-    def variations(label: str, sizes: Binding, scale: float) -> Iterator[Sample]:
-        # Drawn integers may break a rule that we cannot see, such as offsets being sorted.
-        for draw_integers in (True, False):
-            pairs = zip(example, expected, strict=True)
-            drawn = (_vary(*pair, sizes, scale, draw_integers, generator) for pair in pairs)
-            yield Sample(label, tuple(drawn), sizes)
-
-    yield iter([Sample(EXAMPLE, example, binding)])
-    for label, scale in _SCALES.items():
-        yield variations(label, binding, scale)
-    for symbol in binding:
-        yield (
-            sample
-            for sizes in _other_sizes(program, symbol, binding)
-            for sample in variations(f"inputs with {symbol}={sizes[symbol]}", sizes, 1.0)
-        )
-
-
-def _bind(example: Sequence[Any], expected: Sequence[Any]) -> dict[sympy.Symbol, int]:
-    binding: dict[sympy.Symbol, int] = {}
-    for item, fake in zip(example, expected, strict=True):
-        if isinstance(fake, torch.SymInt):
-            item, fake = [item], [fake]
-        elif isinstance(fake, torch.Tensor):
-            item, fake = item.shape, fake.shape
-        else:
-            continue
-        for actual, size in zip(item, fake, strict=True):
-            unknown = sympy.sympify(expression(size).xreplace(binding))
-            if len(unknown.free_symbols) == 1:
-                (symbol,) = unknown.free_symbols
-                roots = [actual] if unknown == symbol else sympy.solve(unknown - actual, symbol)
-                if roots:
-                    binding[symbol] = int(roots[0])
-    return binding
-
-
-def _other_sizes(program: Program, symbol: sympy.Symbol, binding: Binding) -> Iterator[Binding]:
-    """Bindings with another size for one symbol, inside its range and the program's guards."""
-    environment = fake_mode(program).shape_env
-    assert environment is not None
-    declared = program.exported.range_constraints if program.exported else {}
-    limits = declared.get(symbol) or environment.var_to_range[symbol]
-    size = binding[symbol]
-    steps = (1, -1, 2, -2, 3, -3, 4, -4, 8, -8, 16, -16, 32, -32, size, -size // 2)
-    for other in dict.fromkeys(size + step for step in steps):
-        sizes = {**binding, symbol: other}
-        guards = (guard.expr.xreplace(sizes) for guard in environment.guards)
-        if max(limits.lower, 1) <= other <= limits.upper and sympy.false not in guards:
-            yield sizes
-
-
-def make_up(fake: Any, generator: torch.Generator) -> Any:
+def synthesize(fake: Any, generator: torch.Generator) -> Any:
     if isinstance(fake, torch.SymInt):
         return example_size(fake)
     if not isinstance(fake, torch.Tensor):
@@ -147,9 +99,10 @@ def make_up(fake: Any, generator: torch.Generator) -> Any:
     return _laid_out(blank, dim_order(fake))
 
 
-def _vary(
+def vary(
     example: Any, fake: Any, sizes: Binding, scale: float, draw_integers: bool, rng: torch.Generator
 ) -> Any:
+    """Another value for one input, at these sizes. Integers are drawn or repeated."""
     if isinstance(fake, torch.SymInt):
         return evaluate(fake, sizes)
     if not isinstance(example, torch.Tensor) or not example.numel():
@@ -161,8 +114,16 @@ def _vary(
     if example.is_floating_point() or draw_integers:
         varied = _draw(example, shape, scale, rng)
     else:
-        varied = example.flatten()[torch.arange(torch.Size(shape).numel()) % example.numel()]
+        positions = torch.arange(torch.Size(shape).numel()) % example.numel()
+        varied = widened(example).flatten()[positions].to(example.dtype)
     return _laid_out(varied.reshape(shape), dim_order(example))
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In a type that has all kernels. PyTorch cannot even compare uint16 or float8 values."""
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64)
 
 
 def _draw(
@@ -171,18 +132,21 @@ def _draw(
     """New values of the kind that the example holds: indices in range, masks still masks."""
     dtype = example.dtype
     if dtype == torch.bool:
-        return torch.rand(shape, generator=generator) < 0.7
+        return torch.rand(shape, generator=generator) < _KEPT_BY_A_MASK
     if dtype.is_complex:
         return scale * torch.randn(shape, generator=generator, dtype=dtype)
+    example = widened(example)
     if not dtype.is_floating_point:
         low, high = (int(example.min()), int(example.max())) if example.numel() else (0, 0)
         if low == high:
             limits = torch.iinfo(dtype)
             low, high = (limits.min, limits.max) if dtype in _CODES else (min(low, 0), max(high, 1))
-        return torch.randint(low, high + 1, shape, generator=generator).to(dtype)
+        end = min(high + 1, torch.iinfo(torch.int64).max)
+        return torch.randint(low, end, shape, generator=generator).to(dtype)
     if _is_mask(example):
-        return example.flatten()[torch.randint(example.numel(), shape, generator=generator)]
-    spread = float(example.double().nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num()) or 1.0
+        positions = torch.randint(example.numel(), shape, generator=generator)
+        return example.flatten()[positions].to(dtype)
+    spread = float(example.nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num()) or 1.0
     drawn = torch.randn(shape, generator=generator) * spread * scale
     # Positive data may feed a logarithm. The large variation has both signs regardless.
     positive = scale <= 1 and bool((example >= 0).all()) and bool(example.any())
@@ -194,7 +158,7 @@ def _is_mask(example: torch.Tensor) -> bool:
     others = example[example != 0]
     if not 0 < others.numel() < example.numel() or not bool((others == others[0]).all()):
         return False
-    return bool(others[0] == 1 or others[0] <= -1e4)
+    return bool(others[0] == 1 or others[0] <= _ADDITIVE_MASK)
 
 
 def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from et_passkit.contracts.errors import one_line
 from et_passkit.engine.program import Program
-from et_passkit.errors import one_line
 
 
 def structural_fault(before: Program, after: Program) -> str | None:

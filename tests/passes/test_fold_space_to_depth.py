@@ -96,7 +96,6 @@ def test_a_shared_weight_stays_for_its_other_reader():
         (then_conv("dilated", unshuffle, dilation=2), "dilated"),
         (then_conv("groups", by_slices, groups=3), "mix source channels"),
         (then_conv("half_blocks", unshuffle, groups=6), "split a block"),
-        (then_conv("tiles", lambda x: x.view(2, 12, 6, 12)), ""),
         (
             Case("written", source_written_later, parts={"conv": lambda: nn.Conv2d(12, 4, 1)}),
             "in place",
@@ -107,3 +106,19 @@ def test_a_shared_weight_stays_for_its_other_reader():
 def test_refusals(case, reason):
     limits = {"max_stride": 3, "max_kernel": 8}
     assert reason in check(case, fires=False, options=limits, on_runtime=False).remarks
+
+
+def test_tiles_are_no_near_match():
+    assert check(then_conv("tiles", lambda x: x.view(2, 12, 6, 12)), fires=False).remarks == ""
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_view_of_a_channels_last_row_is_kept_only_for_a_target_that_asks(keep):
+    def pairs(x):
+        return x.permute(0, 2, 3, 1).reshape(2, 12, 12, 6).permute(0, 3, 1, 2)
+
+    case = Case(
+        "pairs", lambda m, x: m.conv(pairs(x)), IMAGE, parts={"conv": lambda: nn.Conv2d(6, 4, 1)}
+    )
+    outcome = check(case, fires=not keep, options={"keep_row_views": keep})
+    assert Convolution.at(*outcome.find("convolution")).stride == ((1, 1) if keep else (1, 2))

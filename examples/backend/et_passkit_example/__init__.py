@@ -18,6 +18,7 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             summary="Let convolutions apply their relu or relu6",
             scopes=["delegate"],
             meaning="et_passkit_example.passes:activated",
+            protects=["activation"],
         )
     ]
 

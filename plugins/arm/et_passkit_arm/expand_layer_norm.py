@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.engine import Editor, Program, Rewrite, arguments, require
-from et_passkit_arm.storage import require_plain
+from et_passkit_arm.storage import require_static_float32
 
 aten = torch.ops.aten
 
@@ -32,22 +33,17 @@ class ExpandLayerNorm(Rewrite[Node]):
         return node if node.target is aten.layer_norm.default else None
 
     def check(self, norm: Node, program: Program) -> None:
-        require_plain(norm)
+        require_static_float32(norm)
         require(len(arguments(norm)["normalized_shape"]) == 1, "it normalises several dims")
 
     def replace(self, norm: Node, edit: Editor) -> None:
         args = arguments(norm)
-        x = args["input"]
-        centred = edit.call(aten.sub.Tensor, x, edit.call(aten.mean.dim, x, [-1], True))
-        if self.squares_by_table:
-            squares = edit.call(aten.pow.Tensor_Scalar, centred, 2)
-        else:
-            squares = edit.call(aten.mul.Tensor, centred, centred)
-        variance = edit.call(aten.mean.dim, squares, [-1], True)
-        gain = edit.call(aten.rsqrt.default, edit.call(aten.add.Tensor, variance, args["eps"]))
-        result = edit.call(aten.mul.Tensor, centred, gain)
-        if args["weight"] is not None:
-            result = edit.call(aten.mul.Tensor, result, args["weight"])
-        if args["bias"] is not None:
-            result = edit.call(aten.add.Tensor, result, args["bias"])
-        edit.replace(norm, edit.strided_like(result, norm))
+
+        def expanded(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            centred = x - x.mean(-1, keepdim=True)
+            squares = centred**2 if self.squares_by_table else centred * centred
+            y = centred * (squares.mean(-1, keepdim=True) + args["eps"]).rsqrt()
+            y = y if weight is None else y * weight
+            return y if bias is None else y + bias
+
+        edit.substitute(norm, edit.emit(expanded, args["input"], args["weight"], args["bias"]))

@@ -5,13 +5,22 @@ from __future__ import annotations
 import math
 
 import torch
+from torch import Tensor
 from torch.fx import Node
+from torch.nn import functional
 
-from et_passkit.engine import Editor, Program, Rewrite, arguments, op_name, require, shape
-from et_passkit_arm.storage import MAX_WINDOW, require_plain
-
-aten = torch.ops.aten
-_FEWEST_ROWS = 16
+from et_passkit.engine import (
+    Editor,
+    Program,
+    Rewrite,
+    arguments,
+    normalize_axis,
+    op_name,
+    require,
+    shape,
+)
+from et_passkit_arm.limits import BRICK_DEPTH, MAX_WINDOW
+from et_passkit_arm.storage import require_static_float32
 
 
 class ExpandSoftmax(Rewrite[Node]):
@@ -27,14 +36,18 @@ class ExpandSoftmax(Rewrite[Node]):
 
     def match(self, node: Node, program: Program) -> Node | None:
         sizes = _scores(node)
-        require_plain(node, *node.all_input_nodes[:2])
-        return node if len(sizes) > 1 and sizes[-2] >= _FEWEST_ROWS else None
+        require_static_float32(node, *node.all_input_nodes[:2])
+        # The rows become channels, and fewer than a brick of those gain nothing.
+        return node if len(sizes) > 1 and sizes[-2] >= BRICK_DEPTH else None
 
     def check(self, node: Node, program: Program) -> None:
         args, sizes = arguments(node), _scores(node)
         require(1 < sizes[-1] <= MAX_WINDOW, f"a row of {sizes[-1]} is no window for the chip")
         if op_name(node) == "softmax":
-            require(args["dim"] % len(sizes) == len(sizes) - 1, "it is not along the last dim")
+            require(
+                normalize_axis(args["dim"], len(sizes)) == len(sizes) - 1,
+                "it is not along the last dim",
+            )
         else:
             require(
                 not args["is_causal"] and _hides_nothing(args["attn_mask"], program), "it is masked"
@@ -45,16 +58,10 @@ class ExpandSoftmax(Rewrite[Node]):
     def replace(self, node: Node, edit: Editor) -> None:
         args = arguments(node)
         if op_name(node) == "softmax":
-            result = _softmax(edit, args["input"])
+            result = edit.emit(_softmax, args["input"])
         else:
-            scale = (
-                1 / math.sqrt(shape(args["query"])[-1]) if args["scale"] is None else args["scale"]
-            )
-            query = edit.call(aten.mul.Tensor, args["query"], scale)
-            keys = edit.call(aten.transpose.int, args["key"], -2, -1)
-            weights = _softmax(edit, edit.call(aten.matmul.default, query, keys))
-            result = edit.call(aten.matmul.default, weights, args["value"])
-        edit.replace(node, edit.strided_like(result, node))
+            result = edit.emit(_attention, *(args[k] for k in ("query", "key", "value", "scale")))
+        edit.substitute(node, result)
 
 
 def _scores(node: Node) -> tuple[int, ...]:
@@ -71,13 +78,16 @@ def _hides_nothing(mask: Node | None, program: Program) -> bool:
     return known is not None and bool(known.all() if known.dtype == torch.bool else not known.any())
 
 
-def _softmax(edit: Editor, scores: Node) -> Node:
-    *outer, rows, columns = shape(scores)
-    image = edit.permute(edit.reshape(scores, [1, -1, rows, columns]), [0, 2, 1, 3])
-    largest = edit.call(aten.max_pool2d.default, image, [1, columns], [1, 1])
-    largest = edit.reshape(edit.permute(largest, [0, 2, 1, 3]), [*outer, rows, 1])
-    # A subtraction of two values on one grid takes four passes in 32 bits; this sum takes one.
-    shifted = edit.call(aten.add.Tensor, scores, edit.call(aten.mul.Tensor, largest, -1.0))
-    powers = edit.call(aten.exp.default, shifted)
-    total = edit.call(aten.sum.dim_IntList, powers, [-1], True)
-    return edit.call(aten.mul.Tensor, powers, edit.call(aten.reciprocal.default, total))
+def _softmax(scores: Tensor) -> Tensor:
+    *outer, rows, columns = scores.shape
+    image = scores.reshape(1, -1, rows, columns).permute(0, 2, 1, 3)
+    largest = functional.max_pool2d(image, (1, columns), stride=(1, 1))
+    largest = largest.permute(0, 2, 1, 3).reshape(*outer, rows, 1)
+    # Subtracting two values of one scale takes four passes in 32 bits; this sum takes one.
+    powers = (scores + largest * -1.0).exp()
+    return powers * powers.sum(-1, keepdim=True).reciprocal()
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    return _softmax(query * scale @ key.transpose(-2, -1)) @ value

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from et_passkit.engine import Editor, Movement, Program, Rewrite, movements_into, op_name, shape
-from et_passkit_arm.storage import channels_last, require_plain
+from et_passkit_arm.storage import channels_last, require_static_float32
 
 
 class FlattenPixels(Rewrite[Movement]):
@@ -26,7 +26,7 @@ class FlattenPixels(Rewrite[Movement]):
             return None
         for movement in movements_into(node):
             if op_name(movement.source) == "convolution" and len(shape(movement.source)) == 4:
-                require_plain(movement.source)
+                require_static_float32(movement.source)
                 ((image, tokens),) = movement.index_maps()
                 same = torch.equal(image.flatten(2).transpose(1, 2), tokens)
                 return movement if same else None
@@ -36,5 +36,7 @@ class FlattenPixels(Rewrite[Movement]):
         movement.require_replaceable(program)
 
     def replace(self, movement: Movement, edit: Editor) -> None:
-        tokens = edit.reshape(channels_last(edit, movement.source), shape(movement.result))
+        tokens = edit.emit(
+            lambda x: channels_last(x).reshape(shape(movement.result)), movement.source
+        )
         edit.replace(movement.result, tokens)

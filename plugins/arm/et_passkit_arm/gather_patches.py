@@ -22,19 +22,19 @@ from et_passkit.engine import (
     shape,
     users,
 )
+from et_passkit_arm.limits import MAX_STRIDE
 from et_passkit_arm.storage import (
-    MAX_STRIDE,
     channels_first,
     channels_last,
     reinterpret,
-    require_plain,
+    require_static_float32,
 )
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Gathered:
+class CoarseSpaceToDepth:
     """A convolution that reads a space-to-depth which was too coarse to fold into it."""
 
     conv: Convolution
@@ -42,7 +42,7 @@ class Gathered:
     blocks: Blocks
 
 
-class GatherPatches(Rewrite[Convolution | Gathered]):
+class GatherPatches(Rewrite[Convolution | CoarseSpaceToDepth]):
     """Above a stride of 3, Vela runs a convolution once for each output pixel.
 
         conv(x, w, stride=p)  ->  conv(gather(x, p), w as 1x1)
@@ -54,7 +54,7 @@ class GatherPatches(Rewrite[Convolution | Gathered]):
     anchors = ("convolution",)
     verb = "gathered"
 
-    def match(self, node: Node, program: Program) -> Convolution | Gathered | None:
+    def match(self, node: Node, program: Program) -> Convolution | CoarseSpaceToDepth | None:
         conv = Convolution.at(node)
         if conv is None or conv.transposed or len(conv.kernel) > 2:
             return None
@@ -63,34 +63,34 @@ class GatherPatches(Rewrite[Convolution | Gathered]):
         for movement in movements_into(conv.input):
             if blocks := movement.space_to_depth():
                 done = blocks.rows == 1 or movement.operators[-2:] == ["cat", "permute"]
-                return None if done else Gathered(conv, movement, blocks)
+                return None if done else CoarseSpaceToDepth(conv, movement, blocks)
         return None
 
-    def check(self, found: Convolution | Gathered, program: Program) -> None:
-        conv = found.conv if isinstance(found, Gathered) else found
-        require_plain(conv.input)
+    def check(self, found: Convolution | CoarseSpaceToDepth, program: Program) -> None:
+        conv = found.conv if isinstance(found, CoarseSpaceToDepth) else found
+        require_static_float32(conv.input)
         require(conv.groups == 1, "it is grouped")
         float_weight(conv.weight, program)
-        if isinstance(found, Gathered):
+        if isinstance(found, CoarseSpaceToDepth):
             require(len(users(conv.input)) == 1, "the gathered tensor is also used elsewhere")
             found.movement.require_replaceable(program, at=conv.node)
         else:
             require(max(conv.dilation) == 1, "it is dilated")
             require(math.prod(shape(conv.node)[2:]) > 1, "it has one output pixel")
 
-    def replace(self, found: Convolution | Gathered, edit: Editor) -> None:
-        if isinstance(found, Gathered):
+    def replace(self, found: Convolution | CoarseSpaceToDepth, edit: Editor) -> None:
+        if isinstance(found, CoarseSpaceToDepth):
             self._respell(found, edit)
         else:
             self._unstride(found, edit)
 
     @staticmethod
-    def _respell(found: Gathered, edit: Editor) -> None:
+    def _respell(found: CoarseSpaceToDepth, edit: Editor) -> None:
         rows, columns = found.blocks.rows, found.blocks.columns
         weight = float_weight(found.conv.weight, edit.program)
         weight = weight[:, torch.tensor(found.blocks.order).argsort()]
         weight = weight.unflatten(1, (-1, rows * columns)).transpose(1, 2).flatten(1, 2)
-        gathered = gather(edit, found.movement.source, (rows, columns))
+        gathered = edit.emit(_gather, found.movement.source, (rows, columns))
         found.conv.replace(edit, input=gathered, weight=weight)
 
     @staticmethod
@@ -116,30 +116,26 @@ class GatherPatches(Rewrite[Convolution | Gathered]):
             x = edit.call(aten.pad.default, x, margins)
         conv.replace(
             edit,
-            input=gather(edit, x, patch),
-            weight=_gathered(weight, patch),
+            input=edit.emit(_gather, x, patch),
+            weight=_gather_kernel(weight, patch),
             stride=tuple(stride // side for stride, side in zip(conv.stride, patch, strict=True)),
             padding=tuple(padding),
         )
 
 
-def gather(edit: Editor, x: Node, patch: tuple[int, ...]) -> Node:
+def _gather(x: torch.Tensor, patch: tuple[int, ...]) -> torch.Tensor:
     """Each patch as one pixel, whose channels count rows, then columns, then the old channels."""
-    batch, _, *sizes = shape(x)
-    coarse = [size // side for size, side in zip(sizes, patch, strict=True)]
+    coarse = [size // side for size, side in zip(x.shape[2:], patch, strict=True)]
     if len(patch) == 1 or patch[0] == 1:
-        return reinterpret(edit, x, *coarse)
+        return reinterpret(x, *coarse)
     height, width = coarse
-    rows = edit.reshape(channels_last(edit, x), [batch, height, patch[0] * width, -1])
-    pieces = [
-        edit.call(aten.slice.Tensor, rows, 2, row * width, (row + 1) * width)
-        for row in range(patch[0])
-    ]
-    return channels_first(edit, edit.call(aten.cat.default, pieces, 3))
+    rows = channels_last(x).reshape(len(x), height, patch[0] * width, -1)
+    pieces = [rows[:, :, row * width : (row + 1) * width] for row in range(patch[0])]
+    return channels_first(torch.cat(pieces, 3))
 
 
-def _gathered(weight: torch.Tensor, patch: tuple[int, ...]) -> torch.Tensor:
-    """What `gather` does to an image, done to a kernel."""
+def _gather_kernel(weight: torch.Tensor, patch: tuple[int, ...]) -> torch.Tensor:
+    """What `_gather` does to an image, done to a kernel."""
     for axis, side in reversed([*enumerate(patch, 2)]):
         weight = weight.unflatten(axis, (-1, side)).movedim(axis + 1, 1).flatten(1, 2)
     return weight

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.nn import functional
 
 from et_passkit.engine import Editor, Program, Rewrite, arguments, is_tensor, require, shape, users
-from et_passkit_arm.storage import MAX_WINDOW, channels_first, channels_last, require_plain
-
-aten = torch.ops.aten
+from et_passkit_arm.limits import MAX_WINDOW
+from et_passkit_arm.storage import channels_first, channels_last, require_static_float32
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Lower1DPools(Rewrite[Pool]):
         adaptive_max_pool1d(x, n)  ->  max_pool2d(x with a window in each row, stride=1)
         adaptive_avg_pool1d(x, n)  ->  linear(x, a row of equal weights for each window)
 
-    An average pool's result would share its input's quantization grid, which costs over 1 dB.
+    An average pool's result would share its input's scale, which costs over 1 dB.
 
     Attributes:
         shortens_first: Where transposes are slow, pool each window in part and average the parts.
@@ -60,30 +59,25 @@ class Lower1DPools(Rewrite[Pool]):
 
     def check(self, pool: Pool, program: Program) -> None:
         require(all(r is pool.node or r.args[1] == 0 for r in pool.results), "its indices are used")
-        require_plain(pool.input, *pool.results)
+        require_static_float32(pool.input, *pool.results)
         require(len(shape(pool.input)) == 3, "it has no batch")
         if pool.is_average:
-            require(pool.node.graph is program.graph, "a branch cannot own its weights")
+            require(not program.in_branch(pool.node), "a branch cannot own its weights")
         else:
             require(pool.window, "its windows overlap")
             require(_split(pool.window or 0)[1] <= MAX_WINDOW, "its window is above the chip's")
 
     def replace(self, pool: Pool, edit: Editor) -> None:
-        x, (short, long) = pool.input, _split(pool.window or 1)
+        short, long = _split(pool.window or 1)
         if not pool.is_average:
-            for run in (long,) if short == 1 else (short, long):
-                x = _pool_runs(edit, aten.max_pool2d.default, x, run)
+            x = edit.emit(_max_of_runs, pool.input, (long,) if short == 1 else (short, long))
         elif self.shortens_first and short > 1 and long <= MAX_WINDOW:
-            batch, channels, _ = shape(x)
-            windows = edit.reshape(channels_last(edit, x), [-1, long, short, channels])
-            x = edit.call(aten.avg_pool2d.default, channels_first(edit, windows), [long, 1], [1, 1])
-            x = edit.call(aten.mean.dim, x, [2, 3])
-            x = channels_first(edit, edit.reshape(x, [batch, -1, channels]))
+            x = edit.emit(_mean_of_parts, pool.input, short, long)
         else:
-            weight = edit.constant(_averages(shape(x)[-1], pool.outputs), "average")
-            x = edit.call(aten.linear.default, x, weight)
+            weight = edit.constant(_averages(shape(pool.input)[-1], pool.outputs), "average")
+            x = edit.emit(functional.linear, pool.input, weight)
         for old in pool.results:
-            edit.replace(old, edit.strided_like(x, old))
+            edit.substitute(old, x)
         for unused in users(pool.node):
             edit.erase(unused)
 
@@ -102,9 +96,18 @@ def _averages(length: int, outputs: int) -> torch.Tensor:
     return weight
 
 
-def _pool_runs(edit: Editor, op: Any, x: Node, run: int) -> Node:
-    """Pool each ``run`` neighbours. As rows of one image, they need no stride and no batch."""
-    batch, channels, _ = shape(x)
-    image = channels_first(edit, edit.reshape(channels_last(edit, x), [1, -1, run, channels]))
-    pooled = channels_last(edit, edit.call(op, image, [1, run], [1, 1]))
-    return channels_first(edit, edit.reshape(pooled, [batch, -1, channels]))
+def _max_of_runs(x: torch.Tensor, runs: tuple[int, ...]) -> torch.Tensor:
+    """Pool each run of neighbours. As rows of one image, they need no stride and no batch."""
+    batch, channels, _ = x.shape
+    for run in runs:
+        image = channels_first(channels_last(x).reshape(1, -1, run, channels))
+        pooled = functional.max_pool2d(image, (1, run), stride=(1, 1))
+        x = channels_first(channels_last(pooled).reshape(batch, -1, channels))
+    return x
+
+
+def _mean_of_parts(x: torch.Tensor, short: int, long: int) -> torch.Tensor:
+    batch, channels, _ = x.shape
+    windows = channels_first(channels_last(x).reshape(-1, long, short, channels))
+    means = functional.avg_pool2d(windows, (long, 1), stride=(1, 1)).mean((2, 3))
+    return channels_first(means.reshape(batch, -1, channels))

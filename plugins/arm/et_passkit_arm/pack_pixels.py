@@ -18,16 +18,18 @@ from et_passkit.engine import (
     require,
     shape,
 )
-from et_passkit_arm.storage import reinterpret, require_plain
+from et_passkit_arm.limits import CHANNELS_PER_STEP, TAPS_PER_STEP
+from et_passkit_arm.storage import reinterpret, require_static_float32
 
-_DEPTH_STEP, _TAP_STEP = 8, 4
-_PACK = 2
+_PACK = 2  # Pixels: as many of three or four channels as fill one step of the multipliers.
+# Packing must save a fifth of the steps. That is a margin, not a measurement: it covers the larger
+# weights, and `tune` can overrule it.
 _LEAST_GAIN = 1.25
 _ACTIVATIONS = "relu relu6 hardtanh leaky_relu silu hardswish gelu sigmoid tanh".split()
 
 
 @dataclass(frozen=True)
-class Thin:
+class PackedConvolution:
     """A convolution with few input channels, and its form over pairs of pixels."""
 
     conv: Convolution
@@ -65,7 +67,7 @@ class Thin:
         return pairs * self.outputs
 
 
-class PackPixels(Rewrite[Thin]):
+class PackPixels(Rewrite[PackedConvolution]):
     """The multipliers take 8 input channels at a time, so 3 channels leave most of them idle.
 
         conv(x, w)  ->  conv(x with each pair of pixels as one, w to match)
@@ -76,20 +78,20 @@ class PackPixels(Rewrite[Thin]):
     anchors = ("convolution",)
     verb = "packed"
 
-    def match(self, node: Node, program: Program) -> Thin | None:
+    def match(self, node: Node, program: Program) -> PackedConvolution | None:
         conv = Convolution.at(node)
         if conv is None or conv.transposed or len(conv.kernel) != 2 or conv.padding is None:
             return None
         plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.stride[1] <= _PACK
-        if not plain or shape(conv.weight)[1] * _PACK > _DEPTH_STEP:
+        if not plain or shape(conv.weight)[1] * _PACK > CHANNELS_PER_STEP:
             return None
-        found, (rows, columns) = Thin(conv, conv.padding[1]), conv.kernel
-        steps = [math.ceil(rows * taps / _TAP_STEP) for taps in (columns, found.taps)]
+        found, (rows, columns) = PackedConvolution(conv, conv.padding[1]), conv.kernel
+        steps = [math.ceil(rows * taps / TAPS_PER_STEP) for taps in (columns, found.taps)]
         return found if steps[0] >= _LEAST_GAIN * steps[1] else None
 
-    def check(self, found: Thin, program: Program) -> None:
+    def check(self, found: PackedConvolution, program: Program) -> None:
         conv = found.conv
-        require_plain(conv.input)
+        require_static_float32(conv.input)
         require(shape(conv.input)[3] % _PACK == 0, "its input has an odd width")
         # A spare column would need a crop, and would skew the range that calibration finds.
         require(found.width == shape(conv.node)[3], "pairs would give another number of columns")
@@ -99,7 +101,7 @@ class PackPixels(Rewrite[Thin]):
             if node is not None:
                 float_weight(node, program, role)
 
-    def replace(self, found: Thin, edit: Editor) -> None:
+    def replace(self, found: PackedConvolution, edit: Editor) -> None:
         conv = found.conv
         assert conv.padding is not None
         weight = float_weight(conv.weight, edit.program)
@@ -107,7 +109,7 @@ class PackPixels(Rewrite[Thin]):
         for kernel, start in zip(shifted, found.starts, strict=True):
             kernel[..., start : start + conv.kernel[1]] = weight
         _, _, height, width = shape(conv.input)
-        pairs = reinterpret(edit, conv.input, height, width // _PACK)
+        pairs = edit.emit(reinterpret, conv.input, height, width // _PACK)
         packed = conv.rebuild(
             edit,
             input=edit.strided_like(pairs, conv.node),
@@ -120,5 +122,5 @@ class PackPixels(Rewrite[Thin]):
         if old is not conv.node:
             packed = edit.call_like(old, input=packed)
         _, _, height, width = shape(old)
-        result = packed if found.outputs == 1 else reinterpret(edit, packed, height, width)
-        edit.replace(old, edit.strided_like(result, old))
+        result = packed if found.outputs == 1 else edit.emit(reinterpret, packed, height, width)
+        edit.substitute(old, result)

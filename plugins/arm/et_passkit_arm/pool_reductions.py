@@ -7,26 +7,27 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
+from torch.nn import functional
 
 from et_passkit.engine import (
     Editor,
     Program,
     Rewrite,
     arguments,
+    inverse_permutation,
     only_user,
     op_name,
+    reduced_axes,
     require,
     shape,
 )
+from et_passkit_arm.limits import MAX_WINDOW
 from et_passkit_arm.storage import (
-    MAX_WINDOW,
     channel_axis,
     channels_first,
     channels_last,
-    require_plain,
+    require_static_float32,
 )
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,18 @@ class Reduction:
     image: tuple[int, int, int]
     window: tuple[int, int]
     gain: float
+
+    def pooled(self, x: torch.Tensor) -> torch.Tensor:
+        if (self.channel, self.image) == (1, (len(x), *x.shape[2:])):
+            means = functional.avg_pool2d(x, self.window, stride=(1, 1))
+        else:
+            order = [*(axis for axis in range(x.dim()) if axis != self.channel), self.channel]
+            image = channels_first(x.permute(order).reshape(*self.image, -1))
+            means = channels_last(functional.avg_pool2d(image, self.window, stride=(1, 1)))
+            kept = [1 if axis in self.dims else x.shape[axis] for axis in order]
+            means = means.reshape(kept).permute(inverse_permutation(order))
+        means = means.reshape(shape(self.result))
+        return means if math.isclose(self.gain, 1) else means * self.gain
 
 
 @dataclass(frozen=True)
@@ -67,13 +80,13 @@ class PoolReductions(Rewrite[Reduction]):
         x, rank = args["input"], len(shape(args["input"]))
         if rank < 3 or not args.get("dim") or program.is_constant(x):
             return None
-        if op_name(x) == "avg_pool2d":  # Little is left, and a mean has the finer grid.
+        if op_name(x) == "avg_pool2d":  # Little is left, and a mean has the finer scale.
             return None
-        dims, channel = sorted(dim % rank for dim in args["dim"]), channel_axis(x)
+        dims, channel = reduced_axes(node), channel_axis(x)
         over_tokens = len(dims) == 1 and channel == rank - 1
         if channel in dims or over_tokens:
             return None
-        require_plain(x, node)
+        require_static_float32(x, node)
         axes = [axis for axis in range(rank) if axis != channel]
         first, last = axes.index(dims[0]), axes.index(dims[-1]) + 1
         require(axes[first:last] == dims, "its dims are not neighbours")
@@ -90,26 +103,7 @@ class PoolReductions(Rewrite[Reduction]):
         return Reduction(x, result, channel, dims, image, window, gain)
 
     def replace(self, found: Reduction, edit: Editor) -> None:
-        sizes = shape(found.input)
-        if (found.channel, found.image) == (1, (sizes[0], *sizes[2:])):
-            pooled = edit.call(aten.avg_pool2d.default, found.input, list(found.window), [1, 1])
-        else:
-            pooled = self._pooled_as_image(found, edit)
-        result = edit.reshape(pooled, shape(found.result))
-        if not math.isclose(found.gain, 1):
-            result = edit.call(aten.mul.Tensor, result, found.gain)
-        edit.replace(found.result, edit.strided_like(result, found.result))
-
-    @staticmethod
-    def _pooled_as_image(found: Reduction, edit: Editor) -> Node:
-        sizes = shape(found.input)
-        order = [*(axis for axis in range(len(sizes)) if axis != found.channel), found.channel]
-        pixels = edit.reshape(edit.permute(found.input, order), [*found.image, -1])
-        image = channels_first(edit, pixels)
-        pooled = edit.call(aten.avg_pool2d.default, image, list(found.window), [1, 1])
-        kept = [1 if axis in found.dims else sizes[axis] for axis in order]
-        pooled = edit.reshape(channels_last(edit, pooled), kept)
-        return edit.permute(pooled, [order.index(axis) for axis in range(len(order))])
+        edit.substitute(found.result, edit.emit(found.pooled, found.input))
 
     def _as_image(
         self, before: list[int], reduced: list[int], after: list[int]

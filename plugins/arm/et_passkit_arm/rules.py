@@ -5,13 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from et_passkit import PassSpec
+from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
 
 FAMILIES = ("u55", "u65", "u85")
 CORE_PASSES: dict[str, dict[str, Any]] = {
     "core.remove_redundant_ops": {"backend_chooses_layout": True},
     "core.fold_batch_norm": {},
-    "core.fold_padding": {"max_stride": 3, "grow_depthwise": True},
-    "core.fold_space_to_depth": {"max_stride": 3, "max_kernel": 64},
+    "core.fold_padding": {"max_stride": MAX_STRIDE, "grow_depthwise": True},
+    "core.fold_space_to_depth": {
+        "max_stride": MAX_STRIDE,
+        "max_kernel": MAX_KERNEL,
+        "keep_row_views": True,
+    },
     "core.fold_channel_shuffle": {},
     "core.split_linear": {},
     "core.hoist_slices": {},
@@ -37,6 +42,7 @@ def speed_passes(chip: str | None) -> list[PassSpec]:
         rule(
             "gather_patches:GatherPatches",
             "Replace a stride above 3 with a gather",
+            assumes_finite=True,
             after=["core.fold_space_to_depth", "core.fold_layer_norm_affine"],
         ),
         rule(
@@ -55,12 +61,14 @@ def speed_passes(chip: str | None) -> list[PassSpec]:
             after=["core.fold_channel_shuffle"],
             options={
                 "pools_batches": family == "u85",
+                # Where Vela's estimate for the pool passes that for the transpose and sum.
                 "max_pixels": {"u55": 1024, "u85": None}.get(family, 256),
             },
         ),
         rule(
             "lower_1d_pools:Lower1DPools",
             "Keep 1-D adaptive pools on the NPU",
+            assumes_finite=True,
             options={"shortens_first": family == "u85"},
         ),
         rule(
@@ -77,6 +85,7 @@ def speed_passes(chip: str | None) -> list[PassSpec]:
         rule(
             "transpose_inputs:TransposeInputs",
             "Interleave the planes of an input image with a one-hot convolution",
+            assumes_finite=True,
             on=("u55", "u85"),
             after=["core.fold_space_to_depth"],
             before=["arm.gather_patches", "arm.pack_pixels"],
@@ -85,6 +94,7 @@ def speed_passes(chip: str | None) -> list[PassSpec]:
         rule(
             "transpose_outputs:TransposeOutputs",
             "Separate the planes of an output image with one-hot convolutions",
+            assumes_finite=True,
             on=("u55", "u65"),  # The U85 fuses this transpose into a convolution.
             after=["arm.split_depth_to_space"],
             unless=["arm.channels_last_io"],
@@ -92,6 +102,7 @@ def speed_passes(chip: str | None) -> list[PassSpec]:
         rule(
             "pack_pixels:PackPixels",
             "Convolve pairs of pixels where an image has few channels",
+            assumes_finite=True,
             on=("u55", "u85"),  # The U65 would spill the packed result of a large image to DRAM.
             after=[
                 "core.fold_batch_norm",

@@ -19,19 +19,19 @@ from et_passkit.engine import (
     movements_into,
     shape,
 )
-from et_passkit_arm.storage import channel_axis, reinterpret, require_plain
+from et_passkit_arm.storage import channel_axis, reinterpret, require_static_float32
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Scattered:
+class DepthToSpace:
     movement: Movement
     blocks: Blocks
     producer: Producer
 
 
-class SplitDepthToSpace(Rewrite[Scattered]):
+class SplitDepthToSpace(Rewrite[DepthToSpace]):
     """One convolution for each row of a block writes its pixels where they belong.
 
         pixel_shuffle(conv(x, w), r)  ->  cat([conv(x, w[row]) for row in range(r)], width)
@@ -43,23 +43,22 @@ class SplitDepthToSpace(Rewrite[Scattered]):
     anchors = MOVEMENTS
     verb = "split"
 
-    def match(self, node: Node, program: Program) -> Scattered | None:
+    def match(self, node: Node, program: Program) -> DepthToSpace | None:
         if not is_tensor(node) or len(shape(node)) != 4:
             return None
         for movement in movements_into(node):
             if blocks := movement.depth_to_space():
-                free = blocks.rows == 1 and movement.operators == ["permute", "view", "permute"]
-                if free or channel_axis(movement.source) != 1:
+                if movement.is_channels_last_view or channel_axis(movement.source) != 1:
                     return None
                 producer = Producer.of(movement.source, movement.nodes, program)
-                return Scattered(movement, blocks, producer)
+                return DepthToSpace(movement, blocks, producer)
         return None
 
-    def check(self, found: Scattered, program: Program) -> None:
-        require_plain(found.movement.source)
+    def check(self, found: DepthToSpace, program: Program) -> None:
+        require_static_float32(found.movement.source)
         found.movement.require_replaceable(program)
 
-    def replace(self, found: Scattered, edit: Editor) -> None:
+    def replace(self, found: DepthToSpace, edit: Editor) -> None:
         blocks, result = found.blocks, found.movement.result
         channels = torch.tensor(blocks.order).argsort().view(-1, blocks.rows, blocks.columns)
         rows = [
@@ -67,6 +66,5 @@ class SplitDepthToSpace(Rewrite[Scattered]):
             for row in channels.permute(1, 2, 0)
         ]
         joined = edit.call(aten.cat.default, rows, 3) if len(rows) > 1 else rows[0]
-        fine = reinterpret(edit, joined, *shape(result)[2:])
-        edit.replace(result, edit.strided_like(fine, result))
-        found.producer.erase(edit)
+        fine = edit.emit(reinterpret, joined, *shape(result)[2:])
+        edit.substitute(result, fine, found.producer.nodes)

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.engine import (
-    Editor,
-    arguments,
+    inverse_permutation,
     is_pointwise,
     is_static,
     is_tensor,
     op_name,
+    permutation_of,
     require,
     same_shape,
     shape,
     value,
 )
 
-aten = torch.ops.aten
-MAX_STRIDE = 3
-"""Above this stride, Vela runs a convolution one output pixel at a time."""
-MAX_WINDOW = 256
-FEW_CHANNELS = 4
-"""Up to this depth, a transpose costs more than a convolution that does the same."""
 _IMAGE_OPERATORS = frozenset(
     "convolution max_pool1d max_pool2d avg_pool2d adaptive_avg_pool2d upsample_nearest2d "
     "upsample_bilinear2d pixel_shuffle pixel_unshuffle".split()
@@ -31,7 +26,7 @@ _IMAGE_OPERATORS = frozenset(
 _KEEP_AXES = frozenset("batch_norm prelu dropout clone alias pad slice cat".split())
 
 
-def require_plain(*nodes: Node) -> None:
+def require_static_float32(*nodes: Node) -> None:
     """Refuse what never reaches Vela as int8, since the rewrites are for speed there."""
     for node in nodes:
         require(is_static(*shape(node)), "Vela needs static sizes")
@@ -43,16 +38,12 @@ def channel_axis(node: Node) -> int:
     """The axis that will probably lie innermost, going by the operator that made the value."""
     axes = list(range(len(shape(node))))  # For each axis of `node`, the original one.
     while op_name(node) not in _IMAGE_OPERATORS:
-        name, args = op_name(node), arguments(node)
+        name = op_name(node)
         sources = [source for source in node.all_input_nodes if is_tensor(source)]
         if is_pointwise(node):
             sources = [source for source in sources if same_shape(shape(source), shape(node))]
-        elif name == "permute":
-            dims = [dim % len(axes) for dim in args["dims"]]
-            axes = [axes[dims.index(axis)] for axis in range(len(axes))]
-        elif name == "transpose":
-            first, second = node.args[1:3]
-            axes[first], axes[second] = axes[second], axes[first]  # type: ignore[index]
+        elif order := permutation_of(node):
+            axes = [axes[axis] for axis in inverse_permutation(order)]
         elif name in ("view", "flatten") and same_shape(shape(node)[:2], shape(sources[0])[:2]):
             return axes[1 if len(axes) > 1 and channel_axis(sources[0]) == 1 else -1]
         elif name not in _KEEP_AXES:
@@ -63,15 +54,14 @@ def channel_axis(node: Node) -> int:
     return axes[1]
 
 
-def channels_last(edit: Editor, x: Node) -> Node:
-    return edit.permute(x, [0, *range(2, len(shape(x))), 1])
+def channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, *range(2, x.dim()), 1)
 
 
-def channels_first(edit: Editor, x: Node) -> Node:
-    rank = len(shape(x))
-    return edit.permute(x, [0, rank - 1, *range(1, rank - 1)])
+def channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, x.dim() - 1, *range(1, x.dim() - 1))
 
 
-def reinterpret(edit: Editor, x: Node, *sizes: int) -> Node:
+def reinterpret(x: Tensor, *sizes: int) -> Tensor:
     """The same bytes as an image of other spatial sizes. The channels take up the difference."""
-    return channels_first(edit, edit.reshape(channels_last(edit, x), [shape(x)[0], *sizes, -1]))
+    return channels_first(channels_last(x).reshape(len(x), *sizes, -1))

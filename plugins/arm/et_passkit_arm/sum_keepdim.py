@@ -7,7 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from et_passkit.engine import Editor, Program, Rewrite, arguments, output_grid, require, shape
+from et_passkit.engine import (
+    Editor,
+    Program,
+    Rewrite,
+    arguments,
+    output_qparams,
+    reduced_axes,
+    require,
+    shape,
+)
 
 aten = torch.ops.aten
 
@@ -32,14 +41,11 @@ class SumKeepdim(Rewrite[Sum]):
         args = arguments(node)
         if args.get("keepdim"):
             return None
-        rank = len(shape(args["input"]))
-        require(rank > 0, "a scalar has no dim to keep")
-        # To sum, no dims means all of them; to squeeze it means none.
-        dims = sorted(dim % rank for dim in args.get("dim") or range(rank))
-        return Sum(node, args["input"], dims, args["dtype"])
+        require(shape(args["input"]), "a scalar has no dim to keep")
+        return Sum(node, args["input"], reduced_axes(node), args["dtype"])
 
     def replace(self, total: Sum, edit: Editor) -> None:
         cast = {} if total.dtype is None else {"dtype": total.dtype}
         kept = edit.call(aten.sum.dim_IntList, total.input, total.dims, True, **cast)
-        kept = edit.requantize(kept, output_grid(total.node))
+        kept = edit.requantize(kept, output_qparams(total.node))
         edit.replace(total.node, edit.call(aten.squeeze.dims, kept, total.dims))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Node
+from torch.nn import functional
 
 from et_passkit.engine import (
     Convolution,
@@ -17,10 +18,10 @@ from et_passkit.engine import (
     users,
     value,
 )
-from et_passkit_arm.storage import FEW_CHANNELS, channels_first, reinterpret, require_plain
+from et_passkit_arm.limits import CHANNELS_PER_STEP, FEW_CHANNELS
+from et_passkit_arm.storage import channels_first, reinterpret, require_static_float32
 
-aten = torch.ops.aten
-_RUN = 8
+_RUN = CHANNELS_PER_STEP  # A run becomes the one-hot convolution's input channels.
 
 
 class TransposeInputs(Rewrite[Convolution]):
@@ -38,7 +39,7 @@ class TransposeInputs(Rewrite[Convolution]):
         conv = Convolution.at(node)
         if conv is None or len(conv.kernel) != 2 or not _is_planar_input(conv.input, program):
             return None
-        require_plain(conv.input)
+        require_static_float32(conv.input)
         return conv if 1 < shape(conv.input)[1] <= FEW_CHANNELS else None
 
     def check(self, conv: Convolution, program: Program) -> None:
@@ -47,11 +48,16 @@ class TransposeInputs(Rewrite[Convolution]):
         require(len(users(conv.input)) == 1, "the image is also used elsewhere")
 
     def replace(self, conv: Convolution, edit: Editor) -> None:
-        batch, channels, height, width = shape(conv.input)
-        planes = channels_first(edit, edit.reshape(conv.input, [batch, channels, -1, _RUN]))
+        channels = shape(conv.input)[1]
         one_hot = torch.eye(_RUN * channels).view(-1, _RUN, channels, 1)
-        runs = edit.call(aten.conv2d.default, planes, edit.constant(one_hot, "interleave"))
-        conv.replace(edit, input=reinterpret(edit, runs, height, width))
+        weight = edit.constant(one_hot, "interleave")
+        conv.replace(edit, input=edit.emit(_interleaved, conv.input, weight))
+
+
+def _interleaved(image: torch.Tensor, one_hot: torch.Tensor) -> torch.Tensor:
+    batch, channels, height, width = image.shape
+    planes = channels_first(image.reshape(batch, channels, -1, _RUN))
+    return reinterpret(functional.conv2d(planes, one_hot), height, width)
 
 
 def _is_planar_input(node: Node, program: Program) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Node
+from torch.nn import functional
 
 from et_passkit.engine import (
     Editor,
@@ -15,16 +16,10 @@ from et_passkit.engine import (
     shape,
     value,
 )
-from et_passkit_arm.storage import (
-    FEW_CHANNELS,
-    channel_axis,
-    channels_last,
-    reinterpret,
-    require_plain,
-)
+from et_passkit_arm.limits import BRICK_DEPTH, FEW_CHANNELS
+from et_passkit_arm.storage import channel_axis, channels_last, reinterpret, require_static_float32
 
-aten = torch.ops.aten
-_RUN = 16
+_RUN = BRICK_DEPTH  # A run becomes each one-hot convolution's output channels.
 
 
 class TransposeOutputs(Rewrite[Node]):
@@ -44,7 +39,7 @@ class TransposeOutputs(Rewrite[Node]):
             return None
         if len(shape(node)) != 4 or not value(node).is_contiguous() or channel_axis(node) != 1:
             return None
-        require_plain(node)
+        require_static_float32(node)
         return node if 1 < shape(node)[1] <= FEW_CHANNELS else None
 
     def check(self, image: Node, program: Program) -> None:
@@ -54,13 +49,15 @@ class TransposeOutputs(Rewrite[Node]):
     def replace(self, image: Node, edit: Editor) -> None:
         output = edit.program.graph.output_node()
         edit = edit.before(output)
-        _, channels, height, width = shape(image)
-        runs = reinterpret(edit, image, height, width // _RUN)
+        channels = shape(image)[1]
         one_hot = torch.eye(_RUN * channels)[..., None, None]
-        planes = [
-            edit.call(aten.conv2d.default, runs, edit.constant(one_hot[k::channels], "plane"))
-            for k in range(channels)
-        ]
-        stacked = channels_last(edit, edit.call(aten.cat.default, planes, 2))
-        result = edit.strided_like(edit.reshape(stacked, shape(image)), image)
-        output.replace_input_with(image, result)
+        kernels = [edit.constant(one_hot[k::channels], "plane") for k in range(channels)]
+        output.replace_input_with(
+            image, edit.strided_like(edit.emit(_planar, image, kernels), image)
+        )
+
+
+def _planar(image: torch.Tensor, kernels: list[torch.Tensor]) -> torch.Tensor:
+    runs = reinterpret(image, image.shape[2], image.shape[3] // _RUN)
+    planes = torch.cat([functional.conv2d(runs, kernel) for kernel in kernels], 2)
+    return channels_last(planes).reshape(image.shape)

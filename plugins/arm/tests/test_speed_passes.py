@@ -156,8 +156,6 @@ def test_a_sum_that_is_divided_needs_no_product():
 @pytest.mark.parametrize(
     ("case", "target", "reason"),
     [
-        (reduced("tokens", lambda y: y.flatten(2).transpose(1, 2).mean(1)), U55, ""),
-        (reduced("channels", lambda y: y.mean(1)), U55, ""),
         (reduced("wide", lambda y: y.mean((2, 3)), (1, 3, 2, 300)), U85, "window of 300"),
         (reduced("many", lambda y: y.mean((2, 3)), (1, 3, 32, 32)), U65, "faster as they are"),
         (reduced("batch", lambda y: y.mean(2), (2, 3, 4, 6)), U55, "one image at a time"),
@@ -166,6 +164,13 @@ def test_a_sum_that_is_divided_needs_no_product():
 )
 def test_reductions_that_stay(case, target, reason):
     assert reason in refusal("pool_reductions", case, target)
+
+
+@pytest.mark.parametrize(
+    "reduce", [lambda y: y.flatten(2).transpose(1, 2).mean(1), lambda y: y.mean(1)]
+)
+def test_a_reduction_over_tokens_or_channels_is_no_near_match(reduce):
+    assert refusal("pool_reductions", reduced("other", reduce)) == ""
 
 
 @pytest.mark.parametrize("target", [U55, U85])
@@ -191,15 +196,16 @@ def test_an_input_is_interleaved_by_a_one_hot_kernel():
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "reasons"),
     [
-        lambda: torch.randn(1, 3, 5, 5),
-        lambda: torch.randn(1, 3, 8, 8).contiguous(memory_format=torch.channels_last),
+        (lambda: torch.randn(1, 3, 5, 5), ["its pixels are no multiple of 8"]),
+        (lambda: torch.randn(1, 3, 8, 8).contiguous(memory_format=torch.channels_last), []),
     ],
 )
-def test_inputs_that_stay(make):
+def test_inputs_that_stay(make, reasons):
     case = Case("input", lambda m, x: m.conv(x), make, parts={"conv": lambda: nn.Conv2d(3, 5, 3)})
-    refusal("transpose_inputs", case)
+    remarks = refusal("transpose_inputs", case).splitlines()
+    assert [remark.rpartition(": ")[2] for remark in remarks] == reasons
 
 
 def test_an_output_is_written_plane_by_plane():

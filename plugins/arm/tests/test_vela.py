@@ -6,7 +6,7 @@ from torch import nn
 
 from benchmarks import tosa
 from benchmarks.zoo import ZOO, build
-from et_passkit.lowering import measure
+from et_passkit import measure
 
 U55, U65, U85 = "arm:ethos-u55-128", "arm:ethos-u65-256", "arm:ethos-u85-256"
 

@@ -18,6 +18,7 @@ from et_passkit.engine import (
     is_tensor,
     op_name,
     operand,
+    reduced_axes,
     same_shape,
     shape,
     users,
@@ -25,14 +26,14 @@ from et_passkit.engine import (
 )
 from et_passkit_qualcomm.formulas import scalar
 
-_GAP = 3
+_GAP = 3  # How many operators the backend's RecomposeRmsNorm skips on its way to the weight.
 # Gone by the time that the recomposer looks, so they use up none of the gap.
 _COPIES = ("clone", "alias", "dropout", "quantize", "dequantize")
 _MAY_VANISH = (*_COPIES, "to", "type_as", "view", "flatten", "expand", "repeat")
 
 
 @dataclass(frozen=True)
-class Reading:
+class BackendMatch:
     """The nodes that the backend would replace with ``rms_norm(x, weight)``."""
 
     mean: Node
@@ -57,11 +58,10 @@ class Reading:
         return None if program.is_constant(self.weight) else "the weight is not a constant"
 
 
-def readings(mean: Node, program: Program) -> Iterator[Reading]:
+def backend_matches(mean: Node, program: Program) -> Iterator[BackendMatch]:
     """Each way in which the backend could use a mean."""
     args, sizes = arguments(mean), shape(operand(mean))
-    axes = [axis % max(len(sizes), 1) for axis in args.get("dim") or range(len(sizes))]
-    if op_name(mean) != "mean" or axes != [len(sizes) - 1]:
+    if op_name(mean) != "mean" or reduced_axes(mean) != [len(sizes) - 1]:
         return
     if not (args.get("keepdim") or len(sizes) == 1):
         return
@@ -71,7 +71,7 @@ def readings(mean: Node, program: Program) -> Iterator[Reading]:
         for rsqrt in _next(add, "rsqrt"):
             for scaled in _next(rsqrt, "mul"):
                 for weighted, weight in _weightings(scaled, sizes[-1:], _GAP, set()):
-                    yield Reading(mean, add, rsqrt, scaled, weighted, weight)
+                    yield BackendMatch(mean, add, rsqrt, scaled, weighted, weight)
 
 
 def _weightings(

@@ -47,7 +47,7 @@ def require_reorderable(order: Order, at: Node, program: Program) -> None:
     if order != tuple(sorted(order)):
         # The edge dialect has no channel_shuffle, and the backend cannot narrow a late index.
         require(not program.is_edge, "its channels need reordering, which is done before to_edge")
-        owns_weights = at.graph is program.graph
+        owns_weights = not program.in_branch(at)
         require(owns_weights or shuffle_groups(order), "a branch cannot own its channel order")
 
 

@@ -12,18 +12,19 @@ import torch
 from torch.fx import Node
 
 from et_passkit.engine import (
-    Editor,
     Program,
     arguments,
     is_tensor,
+    nodes_between,
     op_name,
     require,
+    require_private,
     shape,
     users,
     value,
 )
 
-_MOST_NODES = 24
+_MOST_NODES = 24  # Twice a layer norm's longest spelling. It bounds the time that sympy takes.
 _RULES: dict[str, Callable[..., sympy.Expr]] = {
     "add": lambda input, other, alpha=1: input + alpha * other,
     "sub": lambda input, other, alpha=1: input - alpha * other,
@@ -116,32 +117,13 @@ def scalar(item: Any, program: Program) -> float | None:
     return item if isinstance(item, int | float) else None
 
 
-def between(x: Node, result: Node, program: Program) -> list[Node]:
-    """The nodes that compute ``result`` from ``x`` and constants, in graph order."""
-    found, pending = {result}, [result]
-    while pending:
-        sources = [n for n in pending.pop().all_input_nodes if n is not x and n not in found]
-        sources = [source for source in sources if not program.is_constant(source)]
-        found.update(sources)
-        pending += sources
-    return sorted(found)
-
-
 def require_replaceable(x: Node, result: Node, program: Program) -> None:
     """Refuse unless one operator on ``x``, called at ``result``, can stand for the arithmetic."""
-    nodes = between(x, result, program)
+    nodes = nodes_between(x, result, program)
     require(value(x).dtype == value(result).dtype == torch.float32, "it is not in float32")
     require(len(shape(x)) == len(shape(result)), "a constant raises its rank")
     require(not program.is_written(x, after=nodes[0].prev), "its input is changed in place")
+    require_private(nodes)
     for node in nodes[:-1]:
-        require(set(users(node)) <= set(nodes), f"the value of {node.name} is also used elsewhere")
         reread = len(users(node)) > 1 and program.is_written(node)
         require(not reread, f"{node.name} is read twice and changed in place")
-
-
-def replace(edit: Editor, x: Node, result: Node, new: Node) -> None:
-    """`Editor.replace`, which by itself would keep the steps that work in place."""
-    steps = between(x, result, edit.program)
-    edit.replace(result, new)
-    for step in reversed(steps):
-        edit.erase(step)

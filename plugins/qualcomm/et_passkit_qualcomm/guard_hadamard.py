@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from et_passkit.engine import Editor, Program, Rewrite, arguments, op_name, operand, shape
 
-_BACKEND_TOLERANCE = 1e-4
+_BACKEND_TOLERANCE = 1e-4  # The atol with which the backend's RecomposeHadamard compares weights.
 
 
 @dataclass(frozen=True)

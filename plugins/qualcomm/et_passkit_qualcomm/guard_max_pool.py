@@ -12,7 +12,7 @@ from et_passkit.engine import (
     Program,
     Rewrite,
     arguments,
-    input_grid,
+    input_qparams,
     is_static,
     operand,
     require,
@@ -85,16 +85,16 @@ class GuardMaxPool(Rewrite[Pools]):
 
     def replace(self, pools: Pools, edit: Editor) -> None:
         x = operand(pools.node)
-        grid, unbatched = input_grid(x), len(shape(x)) == 3
+        qparams, unbatched = input_qparams(x), len(shape(x)) == 3
         if unbatched:
-            x = edit.requantize(edit.call(aten.unsqueeze.default, x, 0), grid)
+            x = edit.requantize(edit.call(aten.unsqueeze.default, x, 0), qparams)
         for turn, (rows, columns, ceil_mode) in enumerate(pools.turns):
-            x = edit.requantize(x, grid) if turn else x
+            x = edit.requantize(x, qparams) if turn else x
             settings = map(list, zip(astuple(rows), astuple(columns), strict=True))
             x = edit.item(
                 edit.call(aten.max_pool2d_with_indices.default, x, *settings, ceil_mode), 0
             )
         if unbatched:
-            x = edit.call(aten.squeeze.dims, edit.requantize(x, grid), [0])
+            x = edit.call(aten.squeeze.dims, edit.requantize(x, qparams), [0])
         for result in users(pools.node):
             edit.replace(result, x)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from et_passkit.engine import Editor, Program, Rewrite, arguments, output_grid, shape
-from et_passkit_qualcomm.backend_rms_norm import readings
+from et_passkit.engine import Editor, Program, Rewrite, arguments, output_qparams, shape
+from et_passkit_qualcomm.backend_rms_norm import backend_matches
 from et_passkit_qualcomm.folded import require_unfolded
 
 
@@ -22,7 +22,9 @@ class GuardRmsNorm(Rewrite[Node]):
     verb = "guarded"
 
     def match(self, node: Node, program: Program) -> Node | None:
-        return node if any(found.fault(program) for found in readings(node, program)) else None
+        return (
+            node if any(found.fault(program) for found in backend_matches(node, program)) else None
+        )
 
     def check(self, mean: Node, program: Program) -> None:
         require_unfolded(mean)
@@ -31,7 +33,7 @@ class GuardRmsNorm(Rewrite[Node]):
         aten, args = torch.ops.aten, arguments(mean)
         cast = {"dtype": args["dtype"]} if args["dtype"] else {}
         flat = edit.call(aten.mean.dim, args["input"], [-1], False, **cast)
-        flat = edit.requantize(flat, output_grid(mean))
+        flat = edit.requantize(flat, output_qparams(mean))
         whole = (
             edit.call(aten.unsqueeze.default, flat, -1) if shape(mean) else edit.reshape(flat, [])
         )

@@ -14,12 +14,12 @@ from et_passkit.engine import (
     Editor,
     Program,
     Rewrite,
-    arguments,
-    input_grid,
+    input_qparams,
     is_static,
     moves_data,
     op_name,
     operand,
+    permutation_of,
     require,
     same_size,
     shape,
@@ -27,7 +27,7 @@ from et_passkit.engine import (
 )
 from et_passkit_qualcomm.folded import require_unfolded
 
-_HIGHEST_RANK = 5
+_HIGHEST_RANK = 5  # The HTP compiler refuses a transpose or reshape of rank 6.
 _RESHAPES = ("view", "flatten", "unflatten", "squeeze", "unsqueeze")
 _COPIES = ("clone", "alias", "quantize", "dequantize")
 _PERMUTES = ("permute", "transpose")
@@ -77,7 +77,7 @@ class LowerPermuteRank(Rewrite[Rearrangement]):
         sizes = list(shape(operand(permutes[0])))
         order = list(range(len(sizes)))
         for permute in permutes:
-            order = [order[axis] for axis in _axes(permute)]
+            order = [order[axis] for axis in permutation_of(permute) or ()]
         return Rearrangement(chain, list(_steps(sizes, order)))
 
     def check(self, found: Rearrangement, program: Program) -> None:
@@ -88,30 +88,21 @@ class LowerPermuteRank(Rewrite[Rearrangement]):
         require(not any(same_size(size, 0) for size in shape(source)), "it is empty")
         changed = any(program.is_written(operand(n), after=n) for n in found.chain[1:])
         require(not changed, "its input is changed in place later")
-        grids = {input_grid(link) for link in found.chain if op_name(link) == "dequantize"}
-        exact = not grids or (grids == {input_grid(source)} and None not in grids)
+        inner = {input_qparams(link) for link in found.chain if op_name(link) == "dequantize"}
+        exact = not inner or (inner == {input_qparams(source)} and None not in inner)
         require(exact and op_name(found.chain[-1]) != "dequantize", "it requantizes on the way")
         row_major = value(source).is_contiguous() and value(result).is_contiguous()
         require(row_major or not program.is_edge, "it is not in row-major order")
 
     def replace(self, found: Rearrangement, edit: Editor) -> None:
-        x, result, grid = found.source, found.chain[0], input_grid(found.source)
+        x, result, qparams = found.source, found.chain[0], input_qparams(found.source)
         for sizes, order in found.steps:
-            x = edit.requantize(edit.reshape(x, _literal(sizes)), grid)
-            x = edit.requantize(edit.permute(x, order), grid)
+            x = edit.requantize(edit.reshape(x, _literal(sizes)), qparams)
+            x = edit.requantize(edit.permute(x, order), qparams)
         x = edit.reshape(x, _literal(shape(result)))
         if edit.program.is_written(result):  # The reshapes may all be views of the source.
             x = edit.call(torch.ops.aten.clone.default, x)
-        edit.replace(result, edit.strided_like(x, result))
-
-
-def _axes(permute: Node) -> list[int]:
-    args, axes = arguments(permute), list(range(len(shape(permute))))
-    if op_name(permute) == "permute":
-        return args["dims"]
-    first, second = list(args.values())[1:]
-    axes[first], axes[second] = axes[second], axes[first]
-    return axes
+        edit.substitute(result, x)
 
 
 def _steps(sizes: list[Any], order: list[int]) -> Iterator[Step]:

@@ -11,13 +11,16 @@ import torch
 from torch.fx import Node
 
 from et_passkit.engine import (
+    Editor,
     Program,
     Refusal,
     arguments,
     is_static,
     is_tensor,
+    nodes_between,
     op_name,
     operand,
+    reduced_axes,
     require,
     same_shape,
     shape,
@@ -48,6 +51,9 @@ class Norm:
     def require_replaceable(self, program: Program) -> None:
         require(len(shape(self.x)) <= 4, "HTP normalises tensors up to rank 4")
         formulas.require_replaceable(self.x, self.result, program)
+
+    def replace(self, edit: Editor, new: Node) -> None:
+        edit.substitute(self.result, new, nodes_between(self.x, self.result, edit.program))
 
 
 def layer_norm_at(moment: Node, program: Program) -> Norm | None:
@@ -96,7 +102,7 @@ def _norm(moment: Node, x: Node, means: dict[Node, sympy.Expr] | None, program: 
             continue
         if means is None and bias.any():
             continue
-        if found and not set(users(found.result)) <= set(formulas.between(x, result, program)):
+        if found and not set(users(found.result)) <= set(nodes_between(x, result, program)):
             continue
         size = shape(x)[axis]
         found = Norm(x, result, axis, eps, _vector(weight, size, 1), _vector(bias, size, 0))
@@ -119,7 +125,7 @@ def _axis(reduction: Node) -> int | None:
     if not args.get("keepdim") or len(args.get("dim") or ()) != 1 or args.get("dtype"):
         return None
     sizes = shape(operand(reduction))
-    return args["dim"][0] % len(sizes) if sizes and is_static(sizes[args["dim"][0]]) else None
+    return reduced_axes(reduction)[0] if sizes and is_static(sizes[args["dim"][0]]) else None
 
 
 def _count(reduction: Node) -> int:

@@ -37,4 +37,4 @@ class RecomposeChannelShuffle(Rewrite[Shuffle]):
     def replace(self, found: Shuffle, edit: Editor) -> None:
         source, result = found.movement.source, found.movement.result
         shuffled = channels.shuffle(edit, source, found.groups)
-        edit.replace(result, edit.strided_like(shuffled, result))
+        edit.substitute(result, shuffled)

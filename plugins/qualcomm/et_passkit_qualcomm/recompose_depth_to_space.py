@@ -14,13 +14,13 @@ from et_passkit.engine import (
     Movement,
     Program,
     Rewrite,
+    inverse_permutation,
     require,
     users,
     value,
 )
 from et_passkit_qualcomm import channels
 from et_passkit_qualcomm.folded import require_unfolded
-from et_passkit_qualcomm.orders import inverse
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,12 @@ class RecomposeDepthToSpace(Rewrite[DepthToSpace]):
             ends = value(movement.source), value(movement.result)
             require(all(end.is_contiguous() for end in ends), "it is not in row-major order")
         if found.writer is None:
-            channels.require_reorderable(inverse(blocks.order), movement.result, program)
+            channels.require_reorderable(
+                inverse_permutation(blocks.order), movement.result, program
+            )
 
     def replace(self, found: DepthToSpace, edit: Editor) -> None:
-        result, order = found.movement.result, inverse(found.blocks.order)
+        result, order = found.movement.result, inverse_permutation(found.blocks.order)
         if conv := found.writer:
             weight = channels.reordered(conv.weight, 0, order, edit.program)
             bias = conv.bias and channels.reordered(conv.bias, 0, order, edit.program)
@@ -69,4 +71,4 @@ class RecomposeDepthToSpace(Rewrite[DepthToSpace]):
         else:
             coarse = channels.reorder(edit, found.movement.source, order)
         fine = edit.call(torch.ops.aten.pixel_shuffle.default, coarse, found.blocks.rows)
-        edit.replace(result, edit.strided_like(fine, result))
+        edit.substitute(result, fine)

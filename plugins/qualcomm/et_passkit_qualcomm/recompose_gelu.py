@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 import sympy
-import torch
 from torch.fx import Node
+from torch.nn import functional
 
-from et_passkit.engine import Editor, Program, Refusal, Rewrite, is_tensor, operand
+from et_passkit.engine import Editor, Program, Refusal, Rewrite, is_tensor, nodes_between, operand
 from et_passkit_qualcomm import formulas
 from et_passkit_qualcomm.formulas import Formulas
 
@@ -49,8 +49,8 @@ class RecomposeGelu(Rewrite[Gelu]):
 
     def replace(self, found: Gelu, edit: Editor) -> None:
         edit = edit.before(found.result)
-        gelu = edit.call(torch.ops.aten.gelu.default, found.x)
-        formulas.replace(edit, found.x, found.result, edit.strided_like(gelu, found.result))
+        arithmetic = nodes_between(found.x, found.result, edit.program)
+        edit.substitute(found.result, edit.emit(functional.gelu, found.x), arithmetic)
 
 
 def _unscaled(argument: Node, program: Program) -> Node:

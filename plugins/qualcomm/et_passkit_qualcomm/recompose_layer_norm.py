@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import torch
+from torch import Tensor
 from torch.fx import Node
+from torch.nn import functional
 
-from et_passkit.engine import Editor, Program, Rewrite, require, shape
-from et_passkit_qualcomm import formulas
+from et_passkit.engine import Editor, Program, Rewrite, inverse_permutation, require
 from et_passkit_qualcomm.norms import MOMENTS, Norm, layer_norm_at
-from et_passkit_qualcomm.orders import inverse
 
 
 class RecomposeLayerNorm(Rewrite[Norm]):
@@ -27,18 +26,17 @@ class RecomposeLayerNorm(Rewrite[Norm]):
 
     def check(self, norm: Norm, program: Program) -> None:
         plain = norm.weight is None and norm.bias is None
-        require(plain or norm.result.graph is program.graph, "a branch cannot own its weights")
+        require(plain or not program.in_branch(norm.result), "a branch cannot own its weights")
         norm.require_replaceable(program)
 
     def replace(self, norm: Norm, edit: Editor) -> None:
-        edit, x, sizes = edit.before(norm.result), norm.x, shape(norm.x)
-        weight = None if norm.weight is None else edit.constant(norm.weight, "weight")
-        bias = None if norm.bias is None else edit.constant(norm.bias, "bias")
-        order = (*(axis for axis in range(len(sizes)) if axis != norm.axis), norm.axis)
-        moved = norm.axis != len(sizes) - 1
+        def whole(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            if norm.axis == x.dim() - 1:
+                return functional.layer_norm(x, [int(x.shape[-1])], weight, bias, norm.eps)
+            order = (*(axis for axis in range(x.dim()) if axis != norm.axis), norm.axis)
+            width = [int(x.shape[norm.axis])]
+            y = functional.layer_norm(x.permute(order), width, weight, bias, norm.eps)
+            return y.permute(inverse_permutation(order))
 
-        x = edit.permute(x, order) if moved else x
-        width = [int(sizes[norm.axis])]
-        x = edit.call(torch.ops.aten.layer_norm.default, x, width, weight, bias, norm.eps)
-        x = edit.permute(x, inverse(order)) if moved else x
-        formulas.replace(edit, norm.x, norm.result, edit.strided_like(x, norm.result))
+        edit = edit.before(norm.result)
+        norm.replace(edit, edit.emit(whole, norm.x, norm.weight, norm.bias))

@@ -14,11 +14,11 @@ from et_passkit.engine import (
     Movement,
     Program,
     Rewrite,
+    inverse_permutation,
     only_user,
     require,
 )
 from et_passkit_qualcomm import channels
-from et_passkit_qualcomm.orders import inverse
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ class RecomposeSpaceToDepth(Rewrite[SpaceToDepth]):
         source, result, order = found.movement.source, found.movement.result, found.blocks.order
         coarse = edit.call(torch.ops.aten.pixel_unshuffle.default, source, found.blocks.rows)
         if conv := found.reader:
-            weight = channels.reordered(conv.weight, 1, inverse(order), edit.program)
+            weight = channels.reordered(conv.weight, 1, inverse_permutation(order), edit.program)
             coarse = edit.strided_like(coarse, result)
             edit.replace(
                 conv.node, conv.rebuild(edit.before(conv.node), input=coarse, weight=weight)
             )
         else:
-            edit.replace(result, edit.strided_like(channels.reorder(edit, coarse, order), result))
+            edit.substitute(result, channels.reorder(edit, coarse, order))

@@ -6,8 +6,7 @@ import torch
 from torch.fx import Node
 
 from et_passkit.engine import Editor, Program, Rewrite, require, shape
-from et_passkit_qualcomm import formulas
-from et_passkit_qualcomm.backend_rms_norm import readings
+from et_passkit_qualcomm.backend_rms_norm import backend_matches
 from et_passkit_qualcomm.folded import require_unfolded
 from et_passkit_qualcomm.norms import MOMENTS, Norm, rms_norm_at
 
@@ -27,22 +26,23 @@ class RespellRmsNorm(Rewrite[Norm]):
     verb = "respelled"
 
     def match(self, node: Node, program: Program) -> Norm | None:
-        if any(not found.fault(program) for found in readings(node, program)):
+        if any(not found.fault(program) for found in backend_matches(node, program)):
             return None
         return rms_norm_at(node, program)
 
     def check(self, norm: Norm, program: Program) -> None:
         require(norm.axis == len(shape(norm.x)) - 1, "it is not over the last axis")
         require(shape(norm.x)[-1] > 1, "it is over a single value")
-        require(norm.result.graph is program.graph, "a branch cannot own its weight")
+        require(not program.in_branch(norm.result), "a branch cannot own its weight")
         require_unfolded(norm.result)
         norm.require_replaceable(program)
 
     def replace(self, norm: Norm, edit: Editor) -> None:
         edit, x = edit.before(norm.result), norm.x
         weight = torch.ones(int(shape(x)[-1])) if norm.weight is None else norm.weight
+        # Not emitted: that would make a tensor of eps, and the backend's pattern needs a number.
         mean = edit.call(aten.mean.dim, edit.call(aten.pow.Tensor_Scalar, x, 2), [-1], True)
         rsqrt = edit.call(aten.rsqrt.default, edit.call(aten.add.Scalar, mean, norm.eps))
         scaled = edit.call(aten.mul.Tensor, x, rsqrt)
         weighted = edit.call(aten.mul.Tensor, scaled, edit.constant(weight, "weight"))
-        formulas.replace(edit, x, norm.result, weighted)
+        norm.replace(edit, weighted)

@@ -80,7 +80,8 @@ def input_changes(m, x):
     input_changes=(input_changes, "changed in place"),
 )
 def test_what_is_not_gelu_is_left_alone(forward, reason):
-    assert reason in check(GELU, forward, fires=False, on_runtime=False).remarks
+    remarks = check(GELU, forward, fires=False, on_runtime=False).remarks
+    assert reason in remarks if reason else not remarks
 
 
 def mean(x, axis=-1):
@@ -151,17 +152,18 @@ def variance(x, axis=-1):
 
 
 @refusals(
-    fourth_power=(lambda m, x: normalized(x, power=4), ""),
+    fourth_power=(lambda m, x: normalized(x, power=4), None),
     unbiased=(lambda m, x: with_var(x), "unbiased"),
     unbiased_by_flag=(lambda m, x: with_var(x, unbiased=True), "unbiased"),
     epsilon_outside=(lambda m, x: (x - mean(x)) / (variance(x).sqrt() + 1e-5), "no epsilon"),
     no_root=(lambda m, x: (x - mean(x)) / (variance(x) + 1e-5), "does not divide"),
     not_centred=(lambda m, x: x / (variance(x) + 1e-5).sqrt(), "does not divide"),
-    two_axes=(lambda m, x: (x - mean(x)) / (variance(x, 1) + 1e-5).sqrt(), ""),
+    two_axes=(lambda m, x: (x - mean(x)) / (variance(x, 1) + 1e-5).sqrt(), None),
     rank_5=(lambda m, x: normalized(x[None, None]), "up to rank 4"),
 )
 def test_what_is_not_layer_norm_is_left_alone(forward, reason):
-    assert reason in check(LAYER_NORM, forward, fires=False, on_runtime=False).remarks
+    remarks = check(LAYER_NORM, forward, fires=False, on_runtime=False).remarks
+    assert reason in remarks if reason else not remarks
 
 
 @cases(

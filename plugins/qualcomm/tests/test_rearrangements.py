@@ -150,16 +150,17 @@ def written_between(m, x):
         (TO_DEPTH, Case("oblong", lambda m, x: to_depth(x, "ijc", 2, 4)), "2 by 4"),
         (TO_DEPTH, Case("written", written_between), "changed in place"),
         (TO_DEPTH, Case("branch", in_branch("jic")), "a branch cannot own"),
-        (TO_SPACE, Case("reshape", lambda m, x: x.reshape(2, 3, 8, 12), COARSE), ""),
-        (SHUFFLE, Case("rows", lambda m, x: shuffle(x.mT.sin(), 1), COARSE), ""),
-        (SHUFFLE, Case("flip", lambda m, x: x.flip(1).view(COARSE), COARSE), ""),
+        (TO_SPACE, Case("reshape", lambda m, x: x.reshape(2, 3, 8, 12), COARSE), None),
+        (SHUFFLE, Case("rows", lambda m, x: shuffle(x.mT.sin(), 1), COARSE), None),
+        (SHUFFLE, Case("flip", lambda m, x: x.flip(1).view(COARSE), COARSE), None),
         (RANK, Case("written", written_between), "changed in place"),
-        (RANK, Case("rank_5", lambda m, x: shuffle(x), COARSE), ""),
+        (RANK, Case("rank_5", lambda m, x: shuffle(x), COARSE), None),
     ],
     ids=str,
 )
 def test_near_misses_are_left_alone(name, case, reason):
-    assert reason in check(name, case, fires=False, on_runtime=False).remarks
+    remarks = check(name, case, fires=False, on_runtime=False).remarks
+    assert reason in remarks if reason else not remarks
 
 
 @pytest.mark.parametrize(

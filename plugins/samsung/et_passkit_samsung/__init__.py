@@ -29,6 +29,7 @@ FUSE_CONV_ACTIVATION = PassSpec(
     after=[*_CLEANUPS, GUARD_ACTIVATION.name],
     summary="Mark convolutions that ENN runs together with their relu or relu6",
     meaning="et_passkit_samsung.fuse_conv_activation:apply_activation",
+    protects=["activation"],
 )
 
 

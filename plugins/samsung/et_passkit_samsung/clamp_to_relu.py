@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Node
+from torch.nn import functional
 
 from et_passkit.engine import Editor, Program, Rewrite, arguments, op_name, operand, require, users
-from et_passkit_samsung.activations import CLAMPS, FUSED, fused_kind
-
-aten = torch.ops.aten
+from et_passkit_samsung.activations import CLAMPS, fused_kind
 
 
 class ClampToRelu(Rewrite[Node]):
@@ -31,8 +30,7 @@ class ClampToRelu(Rewrite[Node]):
         require(count == 1, f"the convolution's output has {count} users")
 
     def replace(self, clamp: Node, edit: Editor) -> None:
-        if fused_kind(clamp) == "RELU":
-            activation = edit.call(aten.relu.default, operand(clamp))
-        else:
-            activation = edit.call(aten.hardtanh.default, operand(clamp), *FUSED["RELU6"])
-        edit.replace(clamp, activation)
+        def spelled(x: torch.Tensor) -> torch.Tensor:
+            return x.relu() if fused_kind(clamp) == "RELU" else functional.hardtanh(x, 0, 6)
+
+        edit.replace(clamp, edit.emit(spelled, operand(clamp)))

@@ -14,7 +14,7 @@ from et_passkit.engine import (
     only_user,
     op_name,
     operand,
-    output_grid,
+    output_qparams,
 )
 from et_passkit_samsung.activations import RECTIFIERS, Bounds, bounds, fused_kind
 
@@ -53,7 +53,7 @@ class GuardActivation(Rewrite[Unfusable]):
         return Unfusable(layer, node, limits)
 
     def replace(self, found: Unfusable, edit: Editor) -> None:
-        # A quantizer that counted on the fusion gave the layer no output grid. Rounding to the
-        # activation's grid before clamping as well changes nothing.
-        x = edit.requantize(operand(found.activation), output_grid(found.activation))
+        # A quantizer that counted on the fusion gave the layer no output scale. Rounding to the
+        # activation's scale before clamping as well changes nothing.
+        x = edit.requantize(operand(found.activation), output_qparams(found.activation))
         edit.replace(found.activation, edit.call(torch.ops.aten.clamp.default, x, *found.bounds))

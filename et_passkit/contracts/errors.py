@@ -1,0 +1,58 @@
+"""The errors and the warning that et-passkit raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class PasskitError(Exception):
+    """The base of our errors. The message names the cause and the way out."""
+
+
+class PassError(PasskitError):
+    """A pass crashed. The original exception is the ``__cause__``."""
+
+    def __init__(self, message: str, pass_name: str = "", distribution: str = "") -> None:
+        super().__init__(message)
+        self.pass_name = pass_name
+        self.distribution = distribution
+        self.reproducer: Path | None = None
+
+
+class VerificationError(PassError):
+    """A pass broke the program or changed its meaning."""
+
+    node: str | None = None
+    """The first node that differs, where one can be named."""
+
+
+class PasskitWarning(UserWarning):
+    """The work went on, but not in the way that the caller would expect."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, with a space before it, or nothing."""
+    nearest = difflib.get_close_matches(word, sorted(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def one_line(error: BaseException) -> str:
+    """The type and first line of an exception; torch's messages run to pages."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors whole, since they were written for the user; any other by its root cause.
+
+    ExecuTorch and torch raise their own errors from a pass's, and say little more than "it failed".
+    """
+    chain = [error]
+    while not isinstance(chain[-1], PasskitError) and chain[-1].__cause__ not in (None, *chain):
+        chain.append(chain[-1].__cause__)  # type: ignore[arg-type]
+    root = chain[-1]
+    if isinstance(root, PasskitError):
+        return str(root)
+    return one_line(root) + ("" if root is error else f" (raised as {one_line(error)})")

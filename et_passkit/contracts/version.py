@@ -1,0 +1,3 @@
+"""The host's version, which plugins state their requirement against."""
+
+VERSION = "0.2.0"

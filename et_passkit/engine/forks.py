@@ -1,0 +1,100 @@
+"""A fork is a private copy of a program that shares its weights. Only a fork may be edited."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx import Node
+
+from et_passkit.engine import internals
+from et_passkit.engine.annotations import rebind_quantization
+from et_passkit.engine.program import Program
+
+
+def fork(program: Program) -> Program:
+    copy = internals.copy_exported if program.exported else internals.copy_module
+    twin = Program(copy(program.source), program.scope)
+    if not twin.is_edge:
+        rebind_quantization(twin.graph)
+    return twin
+
+
+def generate_code(program: Program) -> None:
+    """Make a fork's modules runnable. This is slow, so it waits for the last pass."""
+    for module in program.modules():
+        module.recompile()
+
+
+def add_weight(program: Program, tensor: torch.Tensor, hint: str) -> Node:
+    """Store a parameter under a name like ``hint``, and add the node that reads it."""
+    parameter = torch.nn.Parameter(tensor.detach(), requires_grad=False)
+    graph, exported = program.graph, program.exported
+    names = itertools.chain([hint], (f"{hint}_{count}" for count in itertools.count(1)))
+    if exported is None:
+        name = next(name for name in names if not hasattr(program.module, name))
+        program.module.register_parameter(name, parameter)
+        with graph.inserting_after(max(program.user_inputs(), default=next(iter(graph.nodes)))):
+            return graph.get_attr(name)
+
+    name = next(n for n in names if n not in exported.state_dict and n not in exported.constants)
+    specs = exported.graph_signature.input_specs
+    tokens = len(list(itertools.takewhile(lambda spec: spec.kind == InputKind.TOKEN, specs)))
+    with graph.inserting_before(next(itertools.islice(graph.nodes, tokens, None))):
+        node = graph.placeholder(f"p_{name}")
+    node.target = node.name
+    exported.state_dict[name] = parameter
+    specs.insert(tokens, InputSpec(InputKind.PARAMETER, TensorArgument(node.name), name))
+    return node
+
+
+def finish(program: Program, original: Program) -> None:
+    """Drop the weights that edits left unread, and bring the signature in line with the graph."""
+    never_read = {node.name for node in weight_nodes(original) if not node.users}
+    unread = {
+        node: name
+        for node in weight_nodes(program)
+        if not node.users and node.name not in never_read
+        if (name := program.state_name(node)) and name not in program.mutated
+    }
+    for node in unread:
+        program.graph.erase_node(node)
+    for name in set(unread.values()).difference(map(program.state_name, weight_nodes(program))):
+        _forget(program, name)
+    if program.exported:
+        _update_signature(program, program.exported)
+
+
+def weight_nodes(program: Program) -> list[Node]:
+    """The nodes that read stored state."""
+    kinds = ("placeholder", "get_attr")
+    nodes = (node for kind in kinds for node in program.graph.find_nodes(op=kind))
+    return [node for node in nodes if program.state_name(node) is not None]
+
+
+def _forget(program: Program, name: str) -> None:
+    exported = program.exported
+    if exported and (name in exported.state_dict or name in exported.constants):
+        exported.state_dict.pop(name, None)
+        exported.constants.pop(name, None)
+    else:
+        owner, _, attribute = name.rpartition(".")
+        delattr(program.module.get_submodule(owner), attribute)
+
+
+def _update_signature(program: Program, exported: ExportedProgram) -> None:
+    signature, placeholders = exported.graph_signature, program.graph.find_nodes(op="placeholder")
+    signature.input_specs = [spec for node in placeholders if (spec := program.input_spec(node))]
+    for spec, output in zip(signature.output_specs, program.outputs(), strict=True):
+        if isinstance(output, Node):
+            spec.arg = replace(spec.arg, name=output.name)
+    # A preserved submodule signature names nodes; one that lost a node no longer holds.
+    preserved = [entry for entry in exported.module_call_graph[1:] if entry.signature]
+    names = {node.name for node in program.graph.nodes} | {""} if preserved else set()
+    for entry in preserved:
+        assert entry.signature is not None
+        if any(a.name not in names for a in entry.signature.inputs + entry.signature.outputs):
+            entry.signature = None

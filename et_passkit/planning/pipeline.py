@@ -1,0 +1,40 @@
+"""A plan as the layers below `Plan` see it: plain data, with no way to run itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Literal
+
+from et_passkit.contracts.spec import Scope, Stage
+from et_passkit.contracts.step import Step
+from et_passkit.planning.catalog import Catalog
+from et_passkit.reporting.observer import Observer
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a plan runs its passes."""
+
+    verify: bool = True
+    on_failure: Literal["raise", "rollback"] = "raise"
+    reproducers: str | PathLike[str] | None = None
+    observers: tuple[Observer, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The ordered steps for one target, and how to run them.
+
+    Attributes:
+        missed: The passes that the user has been told came too late. It grows as the steps run.
+    """
+
+    catalog: Catalog
+    steps: tuple[Step, ...]
+    settings: Settings
+    missed: set[str]
+
+    def select(self, stages: Sequence[Stage], scope: Scope = "program") -> list[Step]:
+        return [step for step in self.steps if step.stage in stages and scope in step.spec.scopes]

@@ -1,0 +1,1 @@
+"""PT2E quantization, and the data that it is calibrated on."""

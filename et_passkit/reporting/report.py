@@ -1,0 +1,77 @@
+"""The report as data: an observer that collects records, a table, and versioned JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from et_passkit.contracts.errors import PassError
+from et_passkit.reporting.formats import Format
+from et_passkit.reporting.observer import Observer
+from et_passkit.reporting.records import Cost, PassRecord
+from et_passkit.reporting.tables import format_table
+
+_FORMAT = Format("et-passkit report", 2)
+_REMARKS_SHOWN = 5  # For each pass, so that a table stays on one screen. The JSON has them all.
+
+
+@dataclass
+class ReportData(Observer):
+    """What each pass did. ``cost`` and ``stock_cost`` are set where they were measured."""
+
+    target: str = ""
+    passes: list[PassRecord] = field(default_factory=list)
+    cost: Cost | None = None
+    stock_cost: Cost | None = None
+
+    def after_pass(self, record: PassRecord) -> None:
+        self.passes.append(record)
+
+    def pass_failed(self, record: PassRecord, error: PassError) -> None:
+        self.passes.append(record)
+
+    @property
+    def rewrites(self) -> int:
+        return sum(record.rewrites for record in self.passes if record.changed)
+
+    @property
+    def verdict(self) -> str:
+        """The worst verdict of any pass."""
+        seen = {record.verdict.status for record in self.passes}
+        worst_first = ("failed", "rolled back", "unchecked", "verified")
+        return next((status for status in worst_first if status in seen), "unchanged")
+
+    def __str__(self) -> str:
+        header = ("stage", "pass", "owner", "ms", "rewrites", "operators", "verdict")
+        lines = [format_table(header, map(_row, self.passes))]
+        for record in self.passes:
+            if record.verdict.status not in ("verified", "unchanged"):
+                lines.append(f"{record.name}: {record.verdict.status}: {record.verdict.detail}")
+            elif record.caveat:
+                lines.append(f"{record.name}: {record.caveat}: {record.verdict.detail}")
+            remarks = list(dict.fromkeys(map(str, record.remarks)))
+            lines += [f"{record.name}: {remark}" for remark in remarks[:_REMARKS_SHOWN]]
+            if len(remarks) > _REMARKS_SHOWN:
+                lines.append(f"{record.name}: and {len(remarks) - _REMARKS_SHOWN} more remarks")
+        return "\n".join(lines)
+
+    def to_json(self) -> str:
+        return _FORMAT.dump(self)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return _FORMAT.load(text, cls, required=("target", "passes"))
+
+
+def _row(record: PassRecord) -> tuple[object, ...]:
+    operators = [f"+{count} {name}" for name, count in record.added.items()]
+    operators += [f"-{count} {name}" for name, count in record.removed.items()]
+    return (
+        record.stage if record.scope == "program" else f"{record.stage} (delegate)",
+        record.name,
+        record.owner,
+        f"{record.seconds * 1000:.1f}",
+        record.rewrites,
+        " ".join(operators),
+        record.verdict.status,
+    )

@@ -1,0 +1,1 @@
+"""Apply a pipeline's passes to a program, verify each, and keep the evidence of a failure."""

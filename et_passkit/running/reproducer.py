@@ -1,0 +1,174 @@
+"""A reproducer folder: all that one pass needs to fail again.
+
+reproducer.json   the format's version, the pass, the plan, the error, the package versions
+program.pt2       the program just before the pass
+inputs.pt         its inputs, as a flat list
+extras.pt         what the program's format loses: annotations, and the passes' options
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import importlib_metadata
+import msgspec
+import torch
+from executorch import exir
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from et_passkit.contracts.errors import PassError, PasskitError, one_line
+from et_passkit.contracts.spec import Scope, Stage
+from et_passkit.contracts.step import Step
+from et_passkit.engine import forks, internals
+from et_passkit.engine.annotations import annotations_of
+from et_passkit.engine.program import Program
+from et_passkit.engine.values import dynamic_shapes_of
+from et_passkit.planning.pipeline import Pipeline
+from et_passkit.reporting.files import staged
+from et_passkit.reporting.formats import Format
+
+_FORMAT = Format("et-passkit reproducer", 1)
+_MANIFEST = "reproducer.json"
+# Where release 0.1 kept the public classes that a pickled annotation or option may be of.
+_MOVED_MODULES = {
+    "et_passkit.errors": "et_passkit.contracts.errors",
+    "et_passkit.spec": "et_passkit.contracts.spec",
+    "et_passkit.step": "et_passkit.contracts.step",
+    "et_passkit.observer": "et_passkit.reporting.observer",
+}
+
+
+class Manifest(msgspec.Struct, rename={"pass_name": "pass"}):
+    """What ``reproducer.json`` holds."""
+
+    target: str
+    pass_name: str
+    stage: Stage
+    scope: Scope
+    dialect: Literal["aten", "edge"]
+    captured_module: bool
+    plan: list[str]
+    error: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    manifest: Manifest
+    program: ExportedProgram
+    inputs: Sequence[Any]
+    options: dict[str, dict[str, Any]]
+
+    @classmethod
+    def of(
+        cls,
+        pipeline: Pipeline,
+        step: Step,
+        program: Program,
+        inputs: Sequence[Any],
+        error: PassError,
+    ) -> Reproducer:
+        packages = ("et-passkit", "executorch", "torch")
+        manifest = Manifest(
+            target=pipeline.catalog.name,
+            pass_name=step.name,
+            stage=step.stage,
+            scope=program.scope,
+            dialect="edge" if program.is_edge else "aten",
+            captured_module=program.exported is None,
+            plan=[other.name for other in pipeline.steps],
+            error=str(error),
+            versions={
+                "python": platform.python_version(),
+                **{name: importlib_metadata.version(name) for name in packages},
+                **{other.distribution: other.version for other in pipeline.steps},
+            },
+        )
+        options = {other.name: dict(other.spec.options) for other in pipeline.steps}
+        return cls(manifest, program.exported or _export(program, inputs), inputs, options)
+
+    def write_inside(self, parent: str | PathLike[str]) -> Path:
+        """Write a new folder that is named after the pass."""
+        Path(parent).mkdir(parents=True, exist_ok=True)
+        names = (f"{self.manifest.pass_name}-{count}" for count in itertools.count(1))
+        return self.write(
+            next(Path(parent, name) for name in names if not Path(parent, name).exists())
+        )
+
+    def write(self, folder: Path) -> Path:
+        program = forks.fork(Program(self.program))
+        forks.generate_code(program)
+        by_module = [
+            {node.name: annotations_of(node) for node in module.graph.nodes if annotations_of(node)}
+            for module in program.modules()
+        ]
+        with staged(folder) as draft:
+            draft.mkdir()
+            (draft / _MANIFEST).write_text(_FORMAT.dump(self.manifest), encoding="utf-8")
+            save = exir.save if self.manifest.dialect == "edge" else torch.export.save
+            save(program.source, draft / "program.pt2")
+            torch.save(list(self.inputs), draft / "inputs.pt")
+            torch.save({"annotations": by_module, "options": self.options}, draft / "extras.pt")
+        return folder
+
+    @classmethod
+    def read(cls, folder: Path) -> Reproducer:
+        if not (folder / _MANIFEST).is_file():
+            inside = sorted(str(path.parent) for path in folder.glob(f"*/{_MANIFEST}"))
+            advice = (
+                f"Name one of {', '.join(inside)}"
+                if inside
+                else "Name the folder that the error gave"
+            )
+            raise PasskitError(f"{folder} is no reproducer: it has no {_MANIFEST}. {advice}.")
+        manifest = _FORMAT.load((folder / _MANIFEST).read_bytes(), Manifest)
+        try:
+            load = internals.load_edge if manifest.dialect == "edge" else torch.export.load
+            program = load(folder / "program.pt2")
+            inputs = torch.load(folder / "inputs.pt", weights_only=True)
+            # Annotations are any objects that passes chose, so a reproducer is trusted like code.
+            unpickling = SimpleNamespace(**vars(pickle) | {"Unpickler": _Unpickler})
+            extras = torch.load(folder / "extras.pt", pickle_module=unpickling, weights_only=False)
+        except Exception as error:
+            raise PasskitError(
+                f"The reproducer {folder} cannot be read ({one_line(error)}). Copy the whole "
+                f"folder again; it was written with {manifest.versions}."
+            ) from error
+        for module, by_name in zip(Program(program).modules(), extras["annotations"], strict=True):
+            for node in module.graph.nodes:
+                node.meta.update(by_name.get(node.name, {}))
+        return cls(manifest, program, inputs, extras["options"])
+
+    def subject(self) -> GraphModule | ExportedProgram:
+        """The program, as the kind of object that the pass was given."""
+        captured = self.manifest.captured_module
+        return self.program.module(check_guards=False) if captured else self.program
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED_MODULES.get(module, module), name)
+
+
+def _export(captured: Program, inputs: Sequence[Any]) -> ExportedProgram:
+    flat = forks.fork(captured)
+    internals.take_flat_inputs(flat.graph)
+    forks.generate_code(flat)
+    module = GraphModule(flat.module, flat.graph)
+    program = torch.export.export(
+        module, tuple(inputs), dynamic_shapes=dynamic_shapes_of(captured, inputs)
+    )
+    by_name = {node.name: annotations_of(node) for node in captured.graph.nodes}
+    for node in program.graph.nodes:
+        origin = next(iter(node.meta.get("from_node", ())), None)
+        node.meta.update(by_name.get(origin.name if origin else node.name, {}))
+    return program

@@ -1,0 +1,1 @@
+"""Try alternative plans, and keep the cheapest."""

@@ -1,0 +1,5 @@
+"""What the host needs from a vendor's compiler stack."""
+
+from et_passkit.toolchain.base import Estimate, Toolchain
+
+__all__ = ["Estimate", "Toolchain"]

@@ -1,0 +1,63 @@
+"""What `lower` needs from a vendor: a partitioner, a quantizer, and any steps of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from executorch import exir
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from torch.export import ExportedProgram
+
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.spec import Context
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A vendor's cost for all delegates of a model. Lower is better."""
+
+    value: float
+    unit: str
+    sram_kib: float | None = None
+
+
+class Toolchain:
+    """Subclass this and name it in `Target`. As it stands, it lowers to the portable kernels."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def partitioner(self, quantized: bool) -> Any | None:
+        """The partitioner to use when the user named the target instead of giving one."""
+        return None
+
+    def quantizer(self) -> Any:
+        """The PT2E quantizer that ``quantizer="int8"`` stands for."""
+        raise PasskitError(
+            f"The target {self.context.target} has no default quantizer. Pass a Quantizer."
+        )
+
+    def compile_config(self) -> EdgeCompileConfig:
+        """The config to use when the user gives none."""
+        return EdgeCompileConfig()
+
+    def lower(
+        self,
+        program: ExportedProgram,
+        passes: Sequence[Any],
+        partitioners: Sequence[Any],
+        **options: Any,
+    ) -> EdgeProgramManager:
+        """Convert to edge, run ``passes`` and partition. ``program`` is private and may change.
+
+        ``options`` are those of ExecuTorch's ``to_edge_transform_and_lower``.
+        """
+        return exir.to_edge_transform_and_lower(program, passes, list(partitioners), **options)
+
+    def estimate(
+        self, lower: Callable[[], EdgeProgramManager]
+    ) -> tuple[EdgeProgramManager, Estimate | None]:
+        """Call ``lower`` once, and collect what the vendor's compiler says meanwhile."""
+        return lower(), None
