@@ -79,7 +79,7 @@ def test_the_reference_lists_every_hook_and_field():
 
 def signature(item):
     """As the reference writes it: no annotations, no self, and no brackets for a plain value."""
-    if not (inspect.isroutine(item) or inspect.isclass(item)) or item is engine.Refusal:
+    if not callable(item) or item is engine.Refusal:
         return ""
     found = inspect.signature(item)
     kept = (p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self")

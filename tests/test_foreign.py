@@ -61,18 +61,30 @@ def atan(bound):
     return PassSpec("acme.atan", f"{ARM}:DecomposeAtanPass", approximates=bound)
 
 
+def test_arms_atan_is_within_five_percent_and_not_within_a_millionth():
+    edge, made = edge_of(Case("", lambda m, x: x.atan())), plan_of(atan(0.05))
+    made.transform(edge)
+    assert made.report.verdict == "verified"
+    with pytest.raises(VerificationError):
+        plan_of(atan(1e-6)).transform(edge)
+
+
 @pytest.mark.parametrize(
     "forward",
-    [lambda m, x: x.atan(), lambda m, x: x.atan() + 10, lambda m, x: (x.atan() * 50).floor()],
+    [lambda m, x: x * 2.0, lambda m, x: x * 2.0 + 1000, lambda m, x: (x * 2.0).floor()],
     ids=["alone", "diluted", "amplified"],
 )
 def test_a_stated_error_is_enforced_where_it_is_made(forward):
-    edge, made = edge_of(Case("", forward)), plan_of(atan(0.05))
-    made.transform(edge)
-    assert made.report.verdict == "verified"
-    for bound in (None, 1e-6):
-        with pytest.raises(VerificationError):
-            plan_of(atan(bound)).transform(edge)
+    def three_percent_more(module):
+        Program(module).find({"mul"})[0].update_arg(1, 2.06)
+
+    def run(bound):
+        spec = PassSpec("acme.a", lambda: three_percent_more, approximates=bound)
+        plan_of(spec, stage="pre_quant").pre_quant(export(Case("", forward)))
+
+    run(0.035)
+    with pytest.raises(VerificationError):
+        run(0.025)
 
 
 def test_the_report_shows_a_stated_error():
@@ -172,7 +184,7 @@ def test_an_error_shows_its_root_cause():
         def call_operator(self, op, args, kwargs, meta):
             raise KeyError("no such tile size")
 
-    with pytest.raises(PassError, match="failed: KeyError: 'no such tile size'"):
+    with pytest.raises(PassError, match=r"failed: KeyError: no such tile size \(raised as"):
         plan_of(PassSpec("acme.a", lambda: PassManager([Broken()]))).transform(edge_of(SMALL))
 
 

@@ -40,7 +40,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def one_line(error: BaseException) -> str:
     """The type and first line of an exception; torch's messages run to pages."""
-    first_line = next(iter(str(error).strip().splitlines()), "")
+    # A KeyError quotes its message, line ends and all.
+    text = error.args[0] if isinstance(error, KeyError) and "\\n" in str(error) else error
+    first_line = next(iter(str(text).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
 

@@ -125,6 +125,8 @@ class PassSpec:
                 f"{self.name} approximates {bound!r}. Give a relative error from 0 to below 1, "
                 "such as 0.05 for 5%."
             )
+        if bound is not None:  # A relative error says nothing about NaN or an infinity.
+            object.__setattr__(self, "assumes_finite", True)
         if not set(self.scopes) <= set(get_args(Scope)):
             raise PasskitError(
                 f"The scopes of {self.name} are {self.scopes}. Use 'program', 'delegate' or both."

@@ -205,8 +205,9 @@ class Editor:
         )
         target = self._in_dialect(op)
         if twin := internals.dim_order_op(target, self.program.exported):
+            result = internals.call_on_fakes(op, map_arg(args, value), kwargs, self._mode)
             kwargs = {key: item for key, item in kwargs.items() if key != "memory_format"}
-            return twin, args, kwargs | {"dim_order": list(dim_order(value(traced)))}
+            return twin, args, kwargs | {"dim_order": list(dim_order(result))}
         return target, args, kwargs
 
     def _as_tensor(self, item: Any, user: Node) -> Node:

@@ -24,6 +24,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, GraphModule, Node
@@ -219,17 +220,14 @@ def trace_core_aten(
     mode: FakeTensorMode,
     kept_whole: Collection[OpOverload],
 ) -> GraphModule:
-    """Decompose and functionalize as ``to_edge`` does."""
+    """Decompose and functionalize as ``to_edge`` does. Views are still views."""
     table = {op: rule for op, rule in _decompositions().items() if op not in kept_whole}
     composites = dict.fromkeys(
         filter(exported_program._is_preservable_cia_op, kept_whole),
         exported_program._special_op_to_preserve_cia,
     )
     with _tracing(mode), exported_program._override_composite_implicit_decomp(composites):
-        decomposed = make_fx(module, table)(*fakes)
-        # Decompositions bring views of their own, so this comes second.
-        functional = torch.func.functionalize(decomposed, remove="mutations_and_views")
-        return make_fx(functional, table)(*fakes)
+        return make_fx(dispatch_functionalize(module, FunctionalTensorMode()), table)(*fakes)
 
 
 @functools.cache

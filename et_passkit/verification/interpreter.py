@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -53,9 +53,9 @@ def trace(program: Program, semantics: Semantics, sample: Sample, audits: bool =
     """With ``audits``, also fill in `Trace.stale` and `Trace.strided_views`."""
     found, state = Trace(), _initial_state(program)
     if audits:
-        semantics = Semantics(
-            semantics.kernels, (_auditor(found, sample.binding), *semantics.hooks), semantics.taps
-        )
+        # A kernel may carry floats where its backend keeps a wide accumulator.
+        auditor = _auditor(found, sample.binding, checks_dtype=not semantics.kernels)
+        semantics = replace(semantics, hooks=(auditor, *semantics.hooks))
     if sample.injected:
         semantics = semantics.with_hook(sample.inject)
     budget = Budget(sample.loop_limit, is_generated=not sample.is_example)
@@ -122,26 +122,29 @@ def _call(
     return results
 
 
-def _auditor(found: Trace, binding: Binding) -> Hook:
+def _auditor(found: Trace, binding: Binding, checks_dtype: bool) -> Hook:
     def audit(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
         if op_name(node) == "view" and not operands[operand(node)].is_contiguous():
             found.strided_views.add(node)
-        if problem := _disagreement(value(node), result, binding):
+        if problem := _disagreement(value(node), result, binding, checks_dtype):
             found.stale[node] = problem
         return result
 
     return audit
 
 
-def _disagreement(fake: Any, real: Any, binding: Binding) -> str | None:
+def _disagreement(fake: Any, real: Any, binding: Binding, checks_dtype: bool) -> str | None:
     if isinstance(fake, list | tuple) and isinstance(real, list | tuple):
-        problems = (_disagreement(*pair, binding) for pair in zip(fake, real, strict=False))
+        problems = (
+            _disagreement(*pair, binding, checks_dtype) for pair in zip(fake, real, strict=False)
+        )
         return next(filter(None, problems), None)
     if not isinstance(real, torch.Tensor):
         return None
-    if isinstance(fake, torch.Tensor) and fake.dtype == real.dtype and fake.dim() == real.dim():
+    if isinstance(fake, torch.Tensor) and fake.dim() == real.dim():
         sizes = zip(fake.shape, real.shape, strict=True)
-        if all(evaluate(size, binding) in (actual, None) for size, actual in sizes):
+        fits = all(evaluate(size, binding) in (actual, None) for size, actual in sizes)
+        if fits and (fake.dtype == real.dtype or not checks_dtype):
             return None
     said = f"{fake.dtype}{list(fake.shape)}" if isinstance(fake, torch.Tensor) else repr(fake)
     return f"says {said}, but the result is {real.dtype}{list(real.shape)}"
