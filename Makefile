@@ -1,4 +1,4 @@
-# Needs Python 3.11 or later, and make. Everything is installed under this folder.
+# Needs Python 3.11 to 3.13, and make. Everything is installed under this folder.
 PYTHON ?= python3
 VENV ?= .venv
 STACK ?= executorch-main

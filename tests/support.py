@@ -9,7 +9,8 @@ import torch
 from executorch.exir import to_edge
 from torch import nn
 
-from et_passkit.engine import Program, op_name
+from et_passkit import PassSpec
+from et_passkit.engine import Program, Rewrite, op_name
 from et_passkit.testing import Case, trained
 
 ROOT = Path(__file__).parent.parent
@@ -113,3 +114,20 @@ def pre_quant_passes(context):
 def post_quant_passes(context):
     return [*pre_quant_passes(context), PassSpec("acme.crash", crash, options={"key": "none"})]
 """
+
+
+def swapping(anchor, build, **fields):
+    """A pass that replaces the first ``anchor`` with ``build(node, edit)``."""
+
+    class Swap(Rewrite):
+        anchors = (anchor,)
+        done = False
+
+        def match(self, node, program):
+            return None if self.done else node
+
+        def replace(self, node, edit):
+            self.done = True
+            edit.replace(node, build(node, edit))
+
+    return PassSpec("acme.swap", Swap, **fields)

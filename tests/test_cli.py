@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -149,6 +150,34 @@ def test_bad_input_gets_one_message(files, arguments, message):
     (line,) = run("lower", *arguments.split(), cwd=files, succeeds=False).stderr.splitlines()
     assert message in line
     assert not (files / "out.pte").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nets.py:build -o ./nets.py", "would be overwritten"),
+        ("nets.py:build -o out.pte --report soft", "would be overwritten"),
+        ("nets.py:build -o hard", "would be overwritten"),
+        ("nets.py:build -o out.pte --report ./out.pte", "would be overwritten"),
+        ("nets:build -o nets.py", "would be overwritten"),
+        ("loads.py:build -o weights.pt", "would be overwritten"),
+        ("nets.py:build -o pipe", "a pipe or a device"),
+        ("nets.py:build -o out.pte --report to_pipe", "a pipe or a device"),
+    ],
+)
+def test_no_output_replaces_an_input_or_a_special_file(tmp_path, arguments, message):
+    (source := tmp_path / "nets.py").write_text(MODEL_SOURCE)
+    (tmp_path / "loads.py").write_text(f"{MODEL_SOURCE}torch.load('weights.pt')")
+    torch.save(torch.ones(1), tmp_path / "weights.pt")
+    (tmp_path / "soft").symlink_to(source)
+    (tmp_path / "hard").hardlink_to(source)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "to_pipe").symlink_to("pipe")
+    done = run("lower", *arguments.split(), "-t", "xnnpack", cwd=tmp_path, succeeds=False)
+    assert message in done.stderr
+    assert source.read_text() == (tmp_path / "hard").read_text() == MODEL_SOURCE
+    assert torch.load(tmp_path / "weights.pt") == 1
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_models_from_functions(files, monkeypatch):

@@ -1,7 +1,17 @@
+import copy
+
 import pytest
+import torch
 
 from et_passkit import PassSpec
-from et_passkit.testing import CORPUS, Case, assert_conforms, assert_pass, check_plugin
+from et_passkit.testing import (
+    CORPUS,
+    Case,
+    assert_conforms,
+    assert_pass,
+    assert_same_meaning,
+    check_plugin,
+)
 from support import SMALL
 
 BAD_PASSES = """
@@ -70,6 +80,22 @@ def test_every_case_of_the_corpus_runs_with_no_pass(case):
     nothing = PassSpec("test.nothing", lambda: lambda module: None)
     options = {"dynamic_shapes": case.dynamic_shapes, "on_runtime": case.on_runtime}
     assert_pass(nothing, *case.build(), fires=False, **options)
+
+
+def test_the_eager_comparison_allows_the_models_own_rounding_and_no_more():
+    """After this relu, the few values that are left are small beside the sums that made them."""
+    case = Case(
+        "",
+        lambda m, x: (m.norm(m.conv(x + 40)) - m.floor).relu(),
+        parts=SMALL.parts | {"floor": lambda: torch.zeros(())},
+    )
+    model, inputs = case.build()
+    model.floor.copy_(model(*inputs).max().detach() - 1e-3)
+    assert_pass("core.fold_batch_norm", model, inputs)
+    program = torch.export.export(copy.deepcopy(model), inputs)
+    model.floor -= 0.01
+    with pytest.raises(AssertionError, match="differs in the module"):
+        assert_same_meaning(model, program, inputs)
 
 
 def test_assert_pass_fails_on_the_wrong_expectation():

@@ -6,6 +6,7 @@ import torch
 from executorch import exir
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.recipes.xnnpack_recipe_types import XNNPackRecipeType
+from executorch.backends.xnnpack.utils.configs import get_transform_passes
 from executorch.devtools.etrecord import parse_etrecord
 from executorch.export import ExportRecipe
 from executorch.export import export as export_with_recipe
@@ -20,6 +21,7 @@ from et_passkit.engine.provenance import locate
 from et_passkit.testing import Case, assert_same_meaning, on_runtime
 from support import SMALL, export, operators, snapshot
 
+GOOD, FIRST = (torch.ones(2, 3, 8, 8),), torch.tensor([0])
 BATCH = ({0: Dim("batch", max=8)},)
 
 
@@ -133,6 +135,14 @@ def test_a_plan_plugs_into_an_export_recipe(kind):
             {"quantizer": "int8", "calibration": [(torch.ones(2, 3, 8, 8), 7)]},
             "batch 1 .* without labels",
         ),
+        *(
+            (
+                {"quantizer": "int8", "calibration": [GOOD, (GOOD[0].index_fill(0, FIRST, bad),)]},
+                "batch 2 holds NaN",
+            )
+            for bad in (torch.nan, torch.inf, -torch.inf)
+        ),
+        ({"quantizer": "int8", "inputs": (GOOD[0] / 0,)}, "batch 1, the example, holds NaN"),
         ({"target": "arm", "quantizer": "int8"}, "needs a chip"),
         ({"target": et_passkit.plan("core"), "verify": False}, r"Give verify to plan\(\)"),
     ],
@@ -144,6 +154,16 @@ def test_bad_input_says_the_way_out(changes, message):
 
 
 def test_with_no_passes_the_result_is_that_of_the_stock_flow():
-    stock = exir.to_edge_transform_and_lower(export(SMALL), partitioner=[XnnpackPartitioner()])
-    ours = et_passkit.lower(*SMALL.build(), "xnnpack", only=[])
+    case = Case("", lambda m, x: m.conv(x).expand(2, 4, 8, 8).relu(), parts=SMALL.parts)
+    stock = exir.to_edge_transform_and_lower(
+        export(case), get_transform_passes(), [XnnpackPartitioner()]
+    )
+    ours = et_passkit.lower(*case.build(), "xnnpack", only=[])
+    assert "expand" not in operators(ours.exported_program())
     assert operators(ours.exported_program()) == operators(stock.exported_program())
+
+
+def test_a_mask_of_minus_infinity_is_calibration_data():
+    mask = (torch.zeros(4, 4).masked_fill(torch.ones(4, 4).triu(1) > 0, -torch.inf),)
+    edge = et_passkit.lower(nn.Softmax(-1), mask, "xnnpack", quantizer="int8", calibration=[mask])
+    torch.testing.assert_close(on_runtime(edge)(*mask)[0], mask[0].softmax(-1))

@@ -176,3 +176,20 @@ def test_a_huge_report_stays_small_and_the_text_of_users_stays_text(tmp_path):
     assert HOSTILE in page.text
     assert "n4999" in page.text
     assert len(page.tags) < 3000
+
+
+@pytest.mark.parametrize(
+    ("field", "wrong"), [("verdict", {"status": "FAILED!"}), ("stage", "late"), ("rewrites", "3")]
+)
+def test_a_value_that_no_release_writes_is_refused(report, field, wrong):
+    stored = json.loads(report.to_json())
+    stored["passes"][1][field] = wrong
+    with pytest.raises(PasskitError, match=rf"damaged.*passes\[1\]\.{field}"):
+        Report.from_json(json.dumps(stored))
+
+
+def test_version_2_still_opens_whole():
+    text = (ROOT / "tests/stored/report-v2.json").read_text()
+    opened = Report.from_json(text)
+    assert opened.passes[0].caveat == "approximates to 0.05, assumes finite values"
+    assert holds(json.loads(opened.to_json())["passes"], json.loads(text)["passes"])

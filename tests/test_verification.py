@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import et_passkit
 from et_passkit import PassError, PasskitWarning, PassSpec, Verdict, VerificationError
-from et_passkit.engine import Rewrite, is_static, operand
+from et_passkit.engine import is_static, operand
 from et_passkit.testing import Case, fake_quantize, plan_of, trained
 from support import (
     SMALL,
@@ -21,28 +21,12 @@ from support import (
     snapshot,
     snapshot_of_buffer,
     snapshot_of_input,
+    swapping,
 )
 
 aten = torch.ops.aten
 STATE = {"state": lambda: torch.zeros(4)}
 BATCH = ({0: Dim("batch", min=1, max=6)},)
-
-
-def swapping(anchor, build, **fields):
-    """A pass that replaces the first ``anchor`` with ``build(node, edit)``."""
-
-    class Swap(Rewrite):
-        anchors = (anchor,)
-        done = False
-
-        def match(self, node, program):
-            return None if self.done else node
-
-        def replace(self, node, edit):
-            self.done = True
-            edit.replace(node, build(node, edit))
-
-    return PassSpec("acme.swap", Swap, **fields)
 
 
 def dropping(anchor):

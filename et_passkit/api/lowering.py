@@ -12,17 +12,18 @@ from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
 
 from et_passkit.api.partitioners import hooks_paused, own_plan
-from et_passkit.api.plan import Plan, pipeline_of
+from et_passkit.api.plan import Plan
 from et_passkit.api.plan import plan as make_plan
+from et_passkit.api.toolchains import toolchain_of
 from et_passkit.contracts.errors import PasskitError, one_line
-from et_passkit.contracts.spec import canonical, resolve
+from et_passkit.contracts.spec import canonical
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import op_name
 from et_passkit.engine.program import Program
-from et_passkit.quantization.pt2e import Call, as_call, quantize
+from et_passkit.quantization.calibration import Call, as_call
+from et_passkit.quantization.pt2e import quantize
 from et_passkit.reporting.records import Cost
 from et_passkit.running.stages import our_errors_unwrapped
-from et_passkit.toolchain import Toolchain
 
 _GLUE = ("executorch_call_delegate", "getitem", "quantize", "dequantize", "sym_size")
 
@@ -55,30 +56,34 @@ def lower(
     """
     plan = as_plan(target, plan_options)
     toolchain = toolchain_of(plan)
-    if isinstance(quantizer, str):
-        if canonical(quantizer) != "int8":
-            raise PasskitError(f"quantizer is {quantizer!r}. Give 'int8', a Quantizer or None.")
-        quantizer = toolchain.quantizer()
+    if isinstance(quantizer, str) and canonical(quantizer) != "int8":
+        raise PasskitError(f"quantizer is {quantizer!r}. Give 'int8', a Quantizer or None.")
     if quantizer is None and calibration is not None:
         raise PasskitError("calibration has no use without a quantizer. Add quantizer='int8'.")
-    program, example = capture(model, inputs, dynamic_shapes)
-    quantized = Program(program).is_quantized
-    if quantized and quantizer is not None:
-        raise PasskitError("The model is already quantized. Give its float form, or no quantizer.")
-    partitioner = plan.context.partitioner or toolchain.partitioner(quantized or bool(quantizer))
-
-    flat = pytree.tree_leaves(example)
-    program = plan.pre_quant(program, flat)
-    if quantizer is not None:
-        program = quantize(program, example, quantizer, calibration, dynamic_shapes)
-    with hooks_paused(), our_errors_unwrapped():
-        return toolchain.lower(
-            program,
-            plan.edge_passes(flat),
-            [partitioner] if partitioner else [],
-            compile_config=plan.compile_config(compile_config or toolchain.compile_config()),
-            generate_etrecord=generate_etrecord,
+    with toolchain.session():
+        quantizer = toolchain.quantizer() if isinstance(quantizer, str) else quantizer
+        program, example = capture(model, inputs, dynamic_shapes)
+        quantized = Program(program).is_quantized
+        if quantized and quantizer is not None:
+            raise PasskitError(
+                "The model is already quantized. Give its float form, or no quantizer."
+            )
+        partitioner = plan.context.partitioner or toolchain.partitioner(
+            quantized or bool(quantizer)
         )
+
+        flat = pytree.tree_leaves(example)
+        program = plan.pre_quant(program, flat)
+        if quantizer is not None:
+            program = quantize(program, example, quantizer, calibration, dynamic_shapes)
+        with hooks_paused(), our_errors_unwrapped():
+            return toolchain.lower(
+                program,
+                plan.edge_passes(flat),
+                [partitioner] if partitioner else [],
+                compile_config=plan.compile_config(compile_config or toolchain.compile_config()),
+                generate_etrecord=generate_etrecord,
+            )
 
 
 def measure(
@@ -111,12 +116,6 @@ def as_plan(target: Any, options: dict[str, Any]) -> Plan:
     if options:
         raise PasskitError(f"The target is a Plan already. Give {', '.join(options)} to plan().")
     return target
-
-
-def toolchain_of(plan: Plan) -> Toolchain:
-    catalog = pipeline_of(plan).catalog
-    catalog.require_toolchain()
-    return resolve(catalog.target.toolchain)(plan.context)
 
 
 def capture(model: Any, inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Call]:

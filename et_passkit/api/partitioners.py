@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
@@ -15,9 +15,9 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
 from et_passkit.api.plan import Plan, pipeline_of, plan
+from et_passkit.api.toolchains import as_pass_list, toolchain_for
 from et_passkit.contracts.errors import PasskitWarning
 from et_passkit.contracts.spec import CORE, EDGE_STAGES
-from et_passkit.engine import internals
 from et_passkit.planning.catalog import UnclaimedPartitionerError
 from et_passkit.running.stages import EdgePasses, our_errors_unwrapped
 
@@ -113,27 +113,53 @@ def to_edge_transform_and_lower(
 ) -> EdgeProgramManager:
     """ExecuTorch's function of this name, with the passes that belong to the partitioners.
 
-    Each method gets the plans of its own partitioners, in their order. ``transform_passes`` run
-    before the edge passes, and layout is last. Wrap a partitioner in `WithPasses` for options.
+    Each method gets the plans of its own partitioners, in their order, and the vendors' own steps
+    that `lower` takes. ``transform_passes`` run before the edge passes, except that a vendor's own
+    among them, and those behind it, run after. Wrap a partitioner in `WithPasses` for options.
     """
     methods = dict(programs) if isinstance(programs, Mapping) else {"forward": programs}
     partitioners = {name: list(_for_method(partitioner, name) or ()) for name in methods}
-    distinct = {id(one): one for many in partitioners.values() for one in many}
-    plan_of = {key: _plan_for(one) for key, one in distinct.items()}
-    config = compile_config or EdgeCompileConfig()
+    vendors = {id(one): _Vendor(one) for many in partitioners.values() for one in many}
+    first = next(iter(vendors.values()), None)
+    config = compile_config or (first.toolchain.compile_config() if first else EdgeCompileConfig())
     passes = {}
-    for name, program in methods.items():
-        plans = [plan_of[id(one)] for one in partitioners[name]]
-        for each in plans:
-            program = each.pre_quant(program)
-            config = each.compile_config(config)
-        methods[name] = program
-        ours = [EdgePasses(pipeline_of(each), [stage]) for stage in EDGE_STAGES for each in plans]
-        passes[name] = [*_as_list(_for_method(transform_passes, name)), *ours]
-    with hooks_paused(), our_errors_unwrapped():
-        return exir.to_edge_transform_and_lower(
-            methods, passes, partitioners, constant_methods, config, generate_etrecord
-        )
+    with ExitStack() as sessions:
+        for vendor in vendors.values():
+            sessions.enter_context(vendor.toolchain.session())
+            config = vendor.plan.compile_config(config)
+        for name, program in methods.items():
+            given = as_pass_list(_for_method(transform_passes, name))
+            own = [vendors[id(one)] for one in partitioners[name]]
+            methods[name], passes[name] = _arranged(program, own, given)
+        with hooks_paused(), our_errors_unwrapped():
+            return exir.to_edge_transform_and_lower(
+                methods, passes, partitioners, constant_methods, config, generate_etrecord
+            )
+
+
+class _Vendor:
+    def __init__(self, partitioner: Partitioner) -> None:
+        self.plan = _plan_for(partitioner)
+        self.partitioner = getattr(partitioner, "__wrapped__", partitioner)
+        self.toolchain = toolchain_for(self.plan, self.partitioner)
+
+
+def _arranged(
+    program: ExportedProgram, vendors: list[_Vendor], given: list[Any]
+) -> tuple[ExportedProgram, list[Any]]:
+    """One method after the steps before ``to_edge``, and its edge passes in order."""
+    for vendor in vendors:
+        program = vendor.plan.pre_quant(program)
+    for vendor in vendors:
+        program = vendor.toolchain.prepare(program, vendor.partitioner)
+    # A backend's passes may fold q/dq away, or make the very mistake that ours guard against.
+    is_theirs = [any(v.toolchain.is_backend_pass(one) for v in vendors) for one in given]
+    split = [*is_theirs, True].index(True)
+    theirs = given[split:]
+    for vendor in vendors:
+        theirs = vendor.toolchain.backend_passes(program, vendor.partitioner, theirs)
+    ours = [EdgePasses(pipeline_of(v.plan), [stage]) for stage in EDGE_STAGES for v in vendors]
+    return program, [*given[:split], *ours, *theirs]
 
 
 def _plan_for(partitioner: Partitioner) -> Plan:
@@ -145,9 +171,3 @@ def _plan_for(partitioner: Partitioner) -> Plan:
 
 def _for_method(setting: Any, method: str) -> Any:
     return setting.get(method) if isinstance(setting, Mapping) else setting
-
-
-def _as_list(passes: Any) -> list[Any]:
-    if internals.is_program_pass_manager(passes):
-        return passes.passes * passes.steps
-    return [passes] if callable(passes) else list(passes or ())

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
 )
-from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
+from executorch.backends.xnnpack.utils.configs import (
+    get_transform_passes,
+    get_xnnpack_edge_compile_config,
+)
 from executorch.exir import EdgeCompileConfig
+from torch.export import ExportedProgram
 
 from et_passkit.toolchain import Toolchain
 
@@ -22,3 +29,8 @@ class Xnnpack(Toolchain):
 
     def compile_config(self) -> EdgeCompileConfig:
         return get_xnnpack_edge_compile_config()
+
+    def backend_passes(
+        self, program: ExportedProgram, partitioner: Any, supplied: Sequence[Any]
+    ) -> list[Any]:
+        return [*get_transform_passes(), *supplied]

@@ -17,7 +17,7 @@ from et_passkit.contracts.spec import canonical
 from et_passkit.engine import Program, is_static, is_tensor, shape, value
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.sizes import example_size
-from et_passkit.quantization.pt2e import Call
+from et_passkit.quantization.calibration import Call, require_finite
 
 _FORMATS = "Give a .npy, a .npz, or a .pt that holds only tensors, lists and dictionaries"
 
@@ -41,6 +41,7 @@ def load_calibration(path: Path, program: ExportedProgram) -> list[Any]:
         flat = [batches[node][index] if node in batches else example for node, example in pairs]
         args, kwargs = pytree.tree_unflatten(flat, tree)
         calls.append(Call(args, kwargs))
+        require_finite(calls[-1], f"batch {index + 1} of {path}", Call(*program.example_inputs))
     return calls
 
 
@@ -91,8 +92,6 @@ def _by_input(data: Any, inputs: Sequence[Node]) -> dict[Node, list[torch.Tensor
 def _cast(array: torch.Tensor, node: Node) -> torch.Tensor:
     dtype = value(node).dtype
     cast = array.detach().to(dtype)
-    if dtype.is_floating_point and bool(cast.isnan().any() or cast.isposinf().any()):
-        raise PasskitError(f"the data for {node.name} holds NaN or infinity. Remove those samples.")
     if not dtype.is_floating_point and not torch.equal(cast.to(array.dtype), array):
         raise PasskitError(
             f"{node.name} is {dtype}, which cannot hold these {array.dtype} values. Convert them."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any
 import et_passkit
 from et_passkit import Observer, PasskitError, PasskitWarning, Report
 from et_passkit.api.plan import pipeline_of
-from et_passkit.cli.models import check_model, load_model
+from et_passkit.cli.models import check_model, files_read, load_model, model_file
 from et_passkit.cli.terminal import Say, working
 from et_passkit.contracts.step import Step
-from et_passkit.reporting.files import staged
+from et_passkit.reporting.files import is_same_file, require_replaceable, staged
 from et_passkit.reporting.records import PassRecord
 
 
@@ -40,7 +41,7 @@ class Job:
                     together.enter_context(staged(path)).write_bytes(content)
         busy = replace(report, passes=[record for record in report.passes if not record.is_idle])
         print(*filter(None, (trials, busy.passes and busy, _summary(report))), sep="\n\n")
-        print(f"Wrote {' and '.join(map(str, filter(None, (self.output, self.report))))}")
+        print(f"Wrote {' and '.join(map(str, self._outputs))}")
 
     def _check(self) -> None:
         """Everything that can be found wrong without torch."""
@@ -50,22 +51,31 @@ class Job:
             raise PasskitError(
                 f"The calibration data {self.calibration} is no file. Check the path."
             )
-        taken = {path.resolve() for path in (Path(self.model), self.calibration) if path}
-        for path in filter(None, (self.output, self.report)):
-            if path.resolve() in taken:
+        for path in self._outputs:
+            require_replaceable(path)
+        reproducers = self.plan_options["reproducers"]
+        self._require_kept([model_file(self.model), self.calibration, reproducers])
+
+    @property
+    def _outputs(self) -> list[Path]:
+        return [self.output, self.report] if self.report else [self.output]
+
+    def _require_kept(self, inputs: Iterable[Path | None]) -> None:
+        taken = list(filter(None, inputs))
+        for path in self._outputs:
+            if any(is_same_file(path, other) for other in taken):
                 raise PasskitError(
                     f"{path} would be overwritten while in use. Choose another name."
                 )
-            if path.is_dir() or not path.parent.is_dir():
-                problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-                raise PasskitError(f"{path} cannot be written: {problem}. Choose another path.")
-            taken.add(path.resolve())
+            taken.append(path)
 
     def _lower(self, say: Say) -> tuple[bytes, Report, str]:
         from et_passkit.cli.calibration import load_calibration
 
         say("Loading the model")
-        program = load_model(self.model)
+        with files_read() as sources:
+            program = load_model(self.model)
+        self._require_kept(sources)
         options: dict[str, Any] = {"quantizer": "int8"} if self.int8 else {}
         if self.calibration:
             options["calibration"] = load_calibration(self.calibration, program)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import runpy
 import sys
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +38,35 @@ def check_model(argument: str) -> None:
     if "data.pkl" in names or path.suffix.lower() in _CHECKPOINTS:
         raise PasskitError(f"{path} is a checkpoint, not an exported program. {_HOW}")
     raise PasskitError(f"{path} is truncated, or is not an exported program. {_HOW}")
+
+
+def model_file(argument: str) -> Path:
+    """The .pt2 or the .py that the argument names. For a module's name it is no file."""
+    return Path(argument.strip().rpartition(":")[0] if _is_function(argument) else argument)
+
+
+@contextmanager
+def files_read() -> Iterator[set[Path]]:
+    """Collects what a model is built from: the modules that it imports, the files that it opens."""
+    found: set[Path] = set()
+    is_open = True
+
+    def notice(event: str, arguments: tuple[Any, ...]) -> None:
+        if is_open and event == "open" and isinstance(arguments[0], str | os.PathLike):
+            found.add(Path(arguments[0]).absolute())
+
+    known = set(sys.modules)
+    sys.addaudithook(notice)  # It cannot be removed, only made idle.
+    try:
+        yield found
+    finally:
+        is_open = False
+    # Where the bytecode is cached, an import does not open the source.
+    imported = (
+        getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        for name in sys.modules.keys() - known
+    )
+    found.update(Path(file) for file in imported if isinstance(file, str))
 
 
 def load_model(argument: str) -> ExportedProgram:

@@ -83,7 +83,9 @@ class Channelwise:
     def reorder(self, edit: Editor, order: Sequence[int], **operands: Node) -> Node:
         """Call the operator on ``operands`` whose channel ``k`` is the old channel ``order[k]``."""
         changes: dict[str, Any] = {
-            key: edit.constant(tensor.index_select(axis, torch.tensor(order)), key)
+            key: edit.constant(
+                tensor.index_select(axis, torch.tensor(order)), key, [arguments(self.node)[key]]
+            )
             for key, (tensor, axis) in self.weights.items()
         }
         for key, argument in arguments(self.node).items():  # Those that count the channels.

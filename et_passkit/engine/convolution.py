@@ -70,7 +70,7 @@ class Convolution:
         """Call the convolution again with some fields changed. A tensor becomes a new weight."""
         for key, change in changes.items():
             if isinstance(change, torch.Tensor):
-                changes[key] = edit.constant(change, key)
+                changes[key] = edit.constant(change, key, [getattr(self, key)])
             elif isinstance(change, tuple):
                 changes[key] = list(change)
         if not isinstance(arguments(self.node)["padding"], str) or not (

@@ -130,11 +130,20 @@ class Editor:
         dense = self.call(aten.contiguous.default, self.permute(node, order))
         return self.permute(dense, inverse_permutation(order))
 
-    def constant(self, tensor: torch.Tensor, name: str = "constant") -> Node:
-        """Add a weight, named after the anchor and ``name``. Branches cannot own weights."""
+    def constant(
+        self,
+        tensor: torch.Tensor,
+        name: str = "constant",
+        sources: Sequence[Node | None] | None = None,
+    ) -> Node:
+        """Add a weight, named after the anchor and ``name``. Branches cannot own weights.
+
+        It trains if one of the ``sources`` that it was computed from does. Where they are not
+        stated, it trains if the pass leaves a trained weight unread.
+        """
         assert not self.program.in_branch(self._anchor), "a branch cannot own a weight"
         hint = re.sub(r"\W", "_", f"{self._anchor.name}_{name}")
-        node = forks.add_weight(self.program, tensor.contiguous(), hint)
+        node = forks.add_weight(self.program, tensor.contiguous(), hint, sources)
         node.meta["val"] = values.fake_like(self.program.stored(node), self._mode)
         return node
 
@@ -216,7 +225,7 @@ class Editor:
         dtype = value(user).dtype
         if isinstance(item, Node) or self.program.in_branch(self._anchor):
             return self.call(aten.scalar_tensor.default, item, dtype=dtype)
-        return self.constant(torch.tensor(item, dtype=dtype), "scalar")
+        return self.constant(torch.tensor(item, dtype=dtype), "scalar", sources=())
 
     def _in_dialect(self, op: OpOverload) -> Any:
         if not self.program.is_edge:

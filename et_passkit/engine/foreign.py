@@ -61,7 +61,7 @@ def _lift_attributes(program: Program) -> None:
             tensor = program.stored(node)
             lifted[name] = forks.add_weight(program, tensor, re.sub(r"\W", "_", name).strip("_"))
             fake = values.fake_like(tensor, values.fake_mode(program))
-            lifted[name].meta = node.meta | {"val": fake}
+            lifted[name].meta |= node.meta | {"val": fake}
         node.replace_all_uses_with(lifted[name])
     forks.finish(program, before)
 

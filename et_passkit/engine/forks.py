@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
-from et_passkit.engine import internals
+from et_passkit.engine import gradients, internals
 from et_passkit.engine.annotations import rebind_quantization
 from et_passkit.engine.program import Program
 
@@ -29,8 +30,20 @@ def generate_code(program: Program) -> None:
         module.recompile()
 
 
-def add_weight(program: Program, tensor: torch.Tensor, hint: str) -> Node:
+def add_weight(
+    program: Program, tensor: torch.Tensor, hint: str, sources: Sequence[Node | None] | None = None
+) -> Node:
     """Store a parameter under a name like ``hint``, and add the node that reads it."""
+    node = _add_parameter(program, tensor, hint)
+    trained = None if sources is None else gradients.trained_weights(sources, program)
+    names = None if trained is None else tuple(sorted(str(program.state_name(n)) for n in trained))
+    node.meta[gradients.SOURCES] = names
+    # At once, because a later match of the same pass may rework this weight again.
+    program.stored(node).requires_grad_(bool(names) and tensor.is_floating_point())
+    return node
+
+
+def _add_parameter(program: Program, tensor: torch.Tensor, hint: str) -> Node:
     parameter = torch.nn.Parameter(tensor.detach(), requires_grad=False)
     graph, exported = program.graph, program.exported
     names = itertools.chain([hint], (f"{hint}_{count}" for count in itertools.count(1)))
@@ -52,13 +65,17 @@ def add_weight(program: Program, tensor: torch.Tensor, hint: str) -> Node:
 
 
 def finish(program: Program, original: Program) -> None:
-    """Drop the weights that edits left unread, and bring the signature in line with the graph."""
-    never_read = {node.name for node in weight_nodes(original) if not node.users}
+    """Settle the new weights, drop those left unread, and bring the signature in line."""
+    old = weight_nodes(original)
+    known, never_read = {node.name for node in old}, {node.name for node in old if not node.users}
+    weights = [node for node in weight_nodes(program) if node.name not in never_read]
+    lost = (node for node in weights if node.name in known and not node.users)
+    added = [node for node in weights if gradients.SOURCES in node.meta]
+    gradients.settle_new_weights(added, program, bool(gradients.trained_weights(lost, program)))
     unread = {
         node: name
-        for node in weight_nodes(program)
-        if not node.users and node.name not in never_read
-        if (name := program.state_name(node)) and name not in program.mutated
+        for node in weights
+        if not node.users and (name := program.state_name(node)) and name not in program.mutated
     }
     for node in unread:
         program.graph.erase_node(node)

@@ -19,6 +19,7 @@ from torch.fx import Node, map_arg
 
 from et_passkit.engine import aliasing
 from et_passkit.engine.axes import permutation_of
+from et_passkit.engine.gradients import is_detach
 from et_passkit.engine.ops import MOVEMENTS, arguments, is_tensor, op_name, shape, value
 from et_passkit.engine.program import Program
 from et_passkit.engine.quantization import QuantParams, input_qparams, output_qparams, qparams_of
@@ -202,7 +203,7 @@ def moves_data(node: Node) -> bool:
     """Whether a node can be part of a `Movement`."""
     if _is_q_or_dq(node):
         return qparams_of(node) is not None
-    return op_name(node) in MOVEMENTS and not aliasing.written(node)
+    return op_name(node) in MOVEMENTS and not aliasing.written(node) and not is_detach(node)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,9 @@ class Routes:
             weight = float_weight(args["weight"], edit.program)
             weight = weight.index_select(0 if _is_transposed(node) else 1, torch.tensor(order))
             changes = {"input": self._gather(args["input"], here)}
-            rebuilt = here.call_like(node, **changes, weight=here.constant(weight, "weight"))
+            rebuilt = here.call_like(
+                node, **changes, weight=here.constant(weight, "weight", [args["weight"]])
+            )
             self._built[node] = here.strided_like(rebuilt, node)
             here.replace(node, self._built[node])
         for node in sorted({*self._readers, *self._renamers}, reverse=True):

@@ -84,8 +84,12 @@ class FoldBatchNorm(Rewrite[Normalized]):
         # Built where the layer stands, since its input may be changed in place after that.
         edit = edit.before(found.layer)
         weight, bias = found.folded
-        constants = edit.constant(weight, "weight"), edit.constant(bias, "bias")
-        names = _LAYERS[op_name(found.layer)]
+        names, norm = _LAYERS[op_name(found.layer)], arguments(found.norm)
+        old_weight, old_bias = (arguments(found.layer)[name] for name in names)
+        constants = (
+            edit.constant(weight, "weight", [old_weight, norm["weight"]]),
+            edit.constant(bias, "bias", [old_bias, norm["weight"], norm["bias"]]),
+        )
         folded = edit.call_like(found.layer, **dict(zip(names, constants, strict=True)))
         for result in found.results:
             edit.replace(result, folded)

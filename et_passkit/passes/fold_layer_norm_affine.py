@@ -25,6 +25,7 @@ from et_passkit.engine import (
     shape,
     users,
 )
+from et_passkit.engine.gradients import is_detach
 from et_passkit.engine.ops import RESHAPES
 
 
@@ -73,10 +74,14 @@ class FoldLayerNormAffine(Rewrite[Affine]):
 
     def replace(self, found: Affine, edit: Editor) -> None:
         folded = {layer: found.folded(layer, edit.program) for layer in found.layers}
+        affine = arguments(found.norm)
         edit.replace(found.norm, edit.call_like(found.norm, weight=None, bias=None))
         for layer, tensors in folded.items():
             here = edit.before(layer)
-            weights = {key: here.constant(tensor, key) for key, tensor in tensors.items()}
+            weights = {
+                key: here.constant(tensor, key, [arguments(layer)[key], affine[key]])
+                for key, tensor in tensors.items()
+            }
             here.substitute(layer, here.call_like(layer, **weights))
 
 
@@ -86,6 +91,7 @@ def _layers(node: Node, axis: int) -> Iterator[Node]:
     for user in users(node):
         name, args, conv = op_name(user), arguments(user), Convolution.at(user)
         require(node not in (args.get("weight"), args.get("bias")), "its result is a weight")
+        require(not is_detach(user), f"{user.name} stops gradients")
         if name == "linear" and axis == rank - 1 and len(shape(args["weight"])) == 2:
             yield user
         elif conv and axis == 1 and conv.groups == 1 and not conv.transposed:

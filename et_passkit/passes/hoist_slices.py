@@ -22,6 +22,7 @@ from et_passkit.engine import (
     require,
     shape,
     users,
+    value,
 )
 from et_passkit.engine.ops import RESHAPES, is_random
 
@@ -76,7 +77,11 @@ class HoistSlices(Rewrite[Region]):
             axis, *others = set(readers.values())
             if others or readers.keys() != set(users(latest)) or program.is_constant(latest):
                 continue
-            if axes := _operand_axes(latest, axis):
+            axes = _operand_axes(latest, axis) or {}
+            sliced = (arguments(latest)[key] for key in axes)
+            if any(value(n).dtype == torch.bool and not program.is_constant(n) for n in sliced):
+                continue  # See _sliced.
+            if axes:
                 nodes[latest] = axis, axes
                 for key, operand_axis in axes.items():
                     wanted.setdefault(arguments(latest)[key], {})[latest] = operand_axis
@@ -93,8 +98,7 @@ class HoistSlices(Rewrite[Region]):
             for key, operand_axis in axes.items():
                 part = arguments(node)[key], operand_axis
                 if part not in built:
-                    bounds = rows.start, rows.stop, rows.step
-                    built[part] = here.call(aten.slice.Tensor, *part, *bounds)
+                    built[part] = _sliced(here, *part, rows)
                 operands[key] = built[part]
             if op_name(node) in RESHAPES:
                 sizes = [*shape(node)[:axis], len(rows), *shape(node)[axis + 1 :]]
@@ -104,6 +108,14 @@ class HoistSlices(Rewrite[Region]):
         last, (axis, _) = next(iter(region.nodes.items()))
         result = edit.reshape(built[last, axis], shape(region.reader))
         edit.substitute(region.reader, result, region.nodes)
+
+
+def _sliced(edit: Editor, node: Node, axis: int, rows: range) -> Node:
+    """A constant mask is sliced now, since an NPU may leave a slice of booleans to the CPU."""
+    is_mask = value(node).dtype == torch.bool and not edit.program.in_branch(node)
+    if is_mask and (mask := edit.program.constant(node)) is not None:
+        return edit.constant(mask.index_select(axis, torch.tensor(rows)), "mask")
+    return edit.call(aten.slice.Tensor, node, axis, rows.start, rows.stop, rows.step)
 
 
 def _operand_axes(node: Node, axis: int) -> Axes | None:

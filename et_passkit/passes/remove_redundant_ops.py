@@ -20,6 +20,7 @@ from et_passkit.engine import (
     users,
     value,
 )
+from et_passkit.engine.gradients import stops_gradient
 from et_passkit.engine.ops import STORAGE_TRANSPOSE
 from et_passkit.engine.sizes import same_layout
 from et_passkit.engine.values import restride
@@ -67,6 +68,7 @@ class RemoveRedundantOps(Rewrite[Copy]):
 
     def check(self, copy: Copy, program: Program) -> None:
         views = list(aliasing.views(*copy.result))
+        require(not stops_gradient(copy.node, program), "it stops gradients")
         require(copy.restrided is not None, "its memory format reaches an output or a branch")
         require(all(op_name(view) != "as_strided" for view in views), "as_strided reads its memory")
         if copy.source not in aliasing.viewed(copy.node) or program.is_edge:

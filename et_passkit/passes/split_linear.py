@@ -97,7 +97,10 @@ class SplitLinear(Rewrite[Packed]):
     def replace(self, found: Packed, edit: Editor) -> None:
         weights, built = self._weights(found.layer, edit.program), []
         for part in found.parts:
-            rows = {key: edit.constant(w[part.features], key) for key, w in weights.items()}
+            rows = {
+                key: edit.constant(w[part.features], key, [arguments(found.layer)[key]])
+                for key, w in weights.items()
+            }
             sizes = [shape(part.result)[axis] for axis in inverse_permutation(part.dims)]
             heads = edit.reshape(edit.call_like(found.layer, **rows), sizes)
             built.append(edit.strided_like(edit.permute(heads, part.dims), part.result))

@@ -15,12 +15,18 @@ from et_passkit.reporting.observer import Observer
 
 @dataclass(frozen=True)
 class Settings:
-    """How a plan runs its passes."""
+    """How a plan runs its passes.
+
+    Attributes:
+        ignores_quantization: Run every pre-quant pass on a graph that has q/dq, too. A test that
+            skipped its pass would prove nothing.
+    """
 
     verify: bool = True
     on_failure: Literal["raise", "rollback"] = "raise"
     reproducers: str | PathLike[str] | None = None
     observers: tuple[Observer, ...] = ()
+    ignores_quantization: bool = False
 
 
 @dataclass(frozen=True)

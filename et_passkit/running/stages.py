@@ -51,7 +51,7 @@ def pre_quant(pipeline: Pipeline, captured: Any, inputs: Inputs) -> Any:
             "Call it before to_edge, or use transform."
         )
     result = Runner(pipeline, given, inputs).run(pre_quant_steps(pipeline, given))
-    if given.is_quantized:
+    if _is_too_late(pipeline, given):
         warn_about_missed_passes(pipeline, result, pipeline.select(["pre_quant"]))
     return _private(result, given)
 
@@ -60,7 +60,15 @@ def pre_quant_steps(pipeline: Pipeline, program: Program) -> list[Step]:
     """On a quantized graph, only the passes that run on edge too: no other knows about q/dq."""
     steps = pipeline.select(["pre_quant"])
     on_edge = {step.name for step in pipeline.catalog.steps if step.stage in EDGE_STAGES}
-    return [step for step in steps if step.name in on_edge] if program.is_quantized else steps
+    return (
+        [step for step in steps if step.name in on_edge]
+        if _is_too_late(pipeline, program)
+        else steps
+    )
+
+
+def _is_too_late(pipeline: Pipeline, program: Program) -> bool:
+    return program.is_quantized and not pipeline.settings.ignores_quantization
 
 
 def compile_config(pipeline: Pipeline, base: EdgeCompileConfig | None) -> EdgeCompileConfig:

@@ -41,13 +41,13 @@ class Outcome:
 
 
 def plan_of(*specs: PassSpec, stage: Stage = "post_quant", **settings: Any) -> Plan:
-    """A plan of passes that need not be installed.
+    """A plan of passes that need not be installed. Pre-quant ones run on a quantized graph too.
 
     ``settings`` are `plan`'s ``verify``, ``on_failure``, ``reproducers`` and ``observers``.
     """
     steps = tuple(Step(spec, stage, "this test", "") for spec in specs)
     found = Catalog(Context(specs[0].namespace), Target(), steps, ())
-    return Plan(found, Settings(**settings), tuple(order(steps)))
+    return Plan(found, Settings(**settings, ignores_quantization=True), tuple(order(steps)))
 
 
 def assert_pass(
@@ -77,7 +77,7 @@ def assert_pass(
             default ``"post_quant"``.
     """
     __tracebackhide__ = True
-    alone = _alone(name, target, stage, options)
+    alone = plan_alone(name, target, stage, options)
     (step,) = alone.steps
     exported = torch.export.export(model, tuple(inputs), dynamic_shapes=dynamic_shapes)
     try:
@@ -110,7 +110,7 @@ def assert_pass(
     return outcome
 
 
-def _alone(name: str | PassSpec, target: str | None, stage: Stage | None, options: Any) -> Plan:
+def plan_alone(name: str | PassSpec, target: str | None, stage: Stage | None, options: Any) -> Plan:
     if isinstance(name, PassSpec):
         spec = replace(name, options={**name.options, **(options or {})})
         return plan_of(spec, stage=stage or "post_quant")

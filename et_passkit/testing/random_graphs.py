@@ -213,7 +213,10 @@ def _attention(g: _Writer, a: str) -> str:
     parts = g.pick("chunk(3, -1)", "reshape(n, h * w, 3, 4).permute(2, 0, 1, 3).unbind(0)")
     mixed = g.pick(
         "F.scaled_dot_product_attention(q, k, v)",
-        "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+        g.pick(
+            "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+            "F.scaled_dot_product_attention(q, k, v, torch.ones(h * w, h * w) > 0)",
+        ),
         f"(q @ k.transpose(1, 2)).softmax({g.pick(-1, -1, 1)}) @ v",
         "q * k.sigmoid() + v",
     )

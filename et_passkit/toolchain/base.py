@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,24 @@ class Toolchain:
         """The config to use when the user gives none."""
         return EdgeCompileConfig()
 
+    def session(self) -> AbstractContextManager[Any]:
+        """Surrounds each use of the vendor's stack, to undo what that changes in the process."""
+        return nullcontext()
+
+    def prepare(self, program: ExportedProgram, partitioner: Any) -> ExportedProgram:
+        """The vendor's own steps before ``to_edge``. ``program`` is private and may change."""
+        return program
+
+    def is_backend_pass(self, graph_pass: Any) -> bool:
+        """Whether an edge pass that a user supplies is the vendor's own, which follows ours."""
+        return False
+
+    def backend_passes(
+        self, program: ExportedProgram, partitioner: Any, supplied: Sequence[Any]
+    ) -> list[Any]:
+        """The vendor's own edge passes, which run after ours. A user may have ``supplied`` them."""
+        return list(supplied)
+
     def lower(
         self,
         program: ExportedProgram,
@@ -54,6 +73,10 @@ class Toolchain:
 
         ``options`` are those of ExecuTorch's ``to_edge_transform_and_lower``.
         """
+        passes = list(passes)
+        for partitioner in partitioners:
+            program = self.prepare(program, partitioner)
+            passes += self.backend_passes(program, partitioner, ())
         return exir.to_edge_transform_and_lower(program, passes, list(partitioners), **options)
 
     def estimate(

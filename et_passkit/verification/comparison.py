@@ -50,6 +50,8 @@ class Comparison:
         except CannotRun as error:
             raise self._mismatch(str(error), error.node) from error
         for call, name, old, new in self._results(actual):
+            if self._has_other_size_by_rounding(old, new):
+                continue
             if problem := self._form_problem(old, new):
                 raise self._mismatch(f"{_described(name, call)} {problem}", new.node)
             if isinstance(old.value, torch.Tensor) and not torch.equal(old.value, new.value):
@@ -111,6 +113,14 @@ class Comparison:
             ]
         except CannotRun:
             return []
+
+    def _has_other_size_by_rounding(self, old: Result, new: Result) -> bool:
+        """The size of a ``nonzero`` depends on values, and so on their last bits."""
+        both = (old.value, new.value)
+        if self.change.is_exact or not all(isinstance(item, torch.Tensor) for item in both):
+            return False
+        is_resized = old.value.shape != new.value.shape and old.value.dtype == new.value.dtype
+        return is_resized and old.value.dim() == new.value.dim() and self._analysis[0]
 
     def _form_problem(self, old: Result, new: Result) -> str | None:
         before, after = old.value, new.value

@@ -91,7 +91,8 @@ def _call(
     outputs, sources = [], {}
     for node, item, target in zip(program.outputs(), returned, program.write_backs(), strict=True):
         if target is None:
-            outputs.append((node, item))
+            # A float from item() has been rounded like the tensor that it came from.
+            outputs.append((node, torch.tensor(item) if isinstance(item, float) else item))
         else:
             held[target].copy_(item)
             sources[target] = node

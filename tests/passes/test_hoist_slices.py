@@ -70,3 +70,17 @@ def test_only_the_kept_rows_are_computed(case, rows):
 )
 def test_rows_that_matter_stay(case):
     assert_pass("core.hoist_slices", *case.build(), fires=False, on_runtime=False)
+
+
+@pytest.mark.parametrize("constant", [True, False])
+def test_no_slice_of_a_boolean_mask_is_left_to_run(constant):
+    def forward(m, x):
+        mask = torch.ones(8, 8).tril() > 0 if constant else (x @ x.mT) > -1e9
+        attended = nn.functional.scaled_dot_product_attention(x.sin(), x, x.cos(), mask)
+        return m.linear(attended)[:, 2]
+
+    case = Case("", forward, (2, 8, 4), parts={"linear": lambda: nn.Linear(4, 4)})
+    outcome = assert_pass("core.hoist_slices", *case.build())
+    assert all(node.meta["val"].dtype != torch.bool for node in outcome.find("slice"))
+    (attention,) = outcome.find("scaled_dot_product_attention")
+    assert attention.meta["val"].shape[1] == (1 if constant else 8)

@@ -9,13 +9,14 @@ from et_passkit import Context, PassSpec, Target, hookimpl
 from et_passkit_arm import rules
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+_PARTITIONERS = ["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"]
 
 
 @hookimpl
 def declare_target(context: Context) -> Target:
     return Target(
         chips=[f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes],
-        partitioners=["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"],
+        partitioners=_PARTITIONERS,
         chip_of=_chip_of,
         toolchain="et_passkit_arm.toolchain:EthosU",
         missing=_missing,
@@ -24,12 +25,12 @@ def declare_target(context: Context) -> Target:
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
-    return rules.CORE_PASSES
+    return rules.CLEANUPS | ({} if _is_other_tosa_backend(context) else rules.SPEED_FOLDS)
 
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    return rules.speed_passes(context.chip)
+    return rules.speed_passes(context.chip, on_by_default=not _is_other_tosa_backend(context))
 
 
 @hookimpl
@@ -68,6 +69,11 @@ def annotate_layout(context: Context) -> list[PassSpec]:
 
 def _chip_of(partitioner: Any) -> str | None:
     return getattr(getattr(partitioner, "compile_spec", None), "target", None)
+
+
+def _is_other_tosa_backend(context: Context) -> bool:
+    """VGF and plain TOSA have no chip. What is fast on an Ethos-U is only more operators there."""
+    return context.chip is None and Target(partitioners=_PARTITIONERS).claims(context.partitioner)
 
 
 def _missing() -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
@@ -19,6 +18,7 @@ from et_passkit.engine import (
     require,
     shape,
 )
+from et_passkit_arm.drop_empty_masks import hides_nothing
 from et_passkit_arm.limits import BRICK_DEPTH, MAX_WINDOW
 from et_passkit_arm.storage import require_static_float32
 
@@ -50,7 +50,7 @@ class ExpandSoftmax(Rewrite[Node]):
             )
         else:
             require(
-                not args["is_causal"] and _hides_nothing(args["attn_mask"], program), "it is masked"
+                not args["is_causal"] and hides_nothing(args["attn_mask"], program), "it is masked"
             )
             require(not args["dropout_p"], "it drops out")
             require(not args["enable_gqa"], "its heads share keys")
@@ -69,13 +69,6 @@ def _scores(node: Node) -> tuple[int, ...]:
     if op_name(node) == "softmax":
         return shape(node)
     return (*shape(node)[:-1], shape(arguments(node)["key"])[-2])
-
-
-def _hides_nothing(mask: Node | None, program: Program) -> bool:
-    if mask is None:
-        return True
-    known = program.constant(mask)
-    return known is not None and bool(known.all() if known.dtype == torch.bool else not known.any())
 
 
 def _softmax(scores: Tensor) -> Tensor:

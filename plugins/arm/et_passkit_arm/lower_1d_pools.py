@@ -13,6 +13,8 @@ from et_passkit.engine import Editor, Program, Rewrite, arguments, is_tensor, re
 from et_passkit_arm.limits import MAX_WINDOW
 from et_passkit_arm.storage import channels_first, channels_last, require_static_float32
 
+_MOST_WEIGHTS = 4096  # In int8, about the size of the smallest .pte, so that none grows by much.
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -40,12 +42,13 @@ class Lower1DPools(Rewrite[Pool]):
     """A 1-D adaptive pool is left on the CPU, and cuts the delegate in two.
 
         adaptive_max_pool1d(x, n)  ->  max_pool2d(x with a window in each row, stride=1)
-        adaptive_avg_pool1d(x, n)  ->  linear(x, a row of equal weights for each window)
+        adaptive_avg_pool1d(x, n)  ->  mean(x with a window in each row, -1)
 
-    An average pool's result would share its input's scale, which costs over 1 dB.
+    Windows of uneven length become a linear layer, with a row of equal weights for each.
 
     Attributes:
-        shortens_first: Where transposes are slow, pool each window in part and average the parts.
+        shortens_first: Pool each window in part, and average the parts. This saves a transpose,
+            but the pool shares its input's scale, which costs several dB. No chip has it on.
     """
 
     shortens_first: bool = False
@@ -61,9 +64,11 @@ class Lower1DPools(Rewrite[Pool]):
         require(all(r is pool.node or r.args[1] == 0 for r in pool.results), "its indices are used")
         require_static_float32(pool.input, *pool.results)
         require(len(shape(pool.input)) == 3, "it has no batch")
-        if pool.is_average:
+        if pool.is_average and not pool.window:
+            weights = shape(pool.input)[-1] * pool.outputs
+            require(weights <= _MOST_WEIGHTS, f"its uneven windows would take {weights:,} weights")
             require(not program.in_branch(pool.node), "a branch cannot own its weights")
-        else:
+        elif not pool.is_average:
             require(pool.window, "its windows overlap")
             require(_split(pool.window or 0)[1] <= MAX_WINDOW, "its window is above the chip's")
 
@@ -73,8 +78,10 @@ class Lower1DPools(Rewrite[Pool]):
             x = edit.emit(_max_of_runs, pool.input, (long,) if short == 1 else (short, long))
         elif self.shortens_first and short > 1 and long <= MAX_WINDOW:
             x = edit.emit(_mean_of_parts, pool.input, short, long)
+        elif pool.window:
+            x = edit.emit(_mean_of_runs, pool.input, pool.window)
         else:
-            weight = edit.constant(_averages(shape(pool.input)[-1], pool.outputs), "average")
+            weight = edit.constant(_averages(shape(pool.input)[-1], pool.outputs), "average", ())
             x = edit.emit(functional.linear, pool.input, weight)
         for old in pool.results:
             edit.substitute(old, x)
@@ -104,6 +111,10 @@ def _max_of_runs(x: torch.Tensor, runs: tuple[int, ...]) -> torch.Tensor:
         pooled = functional.max_pool2d(image, (1, run), stride=(1, 1))
         x = channels_first(channels_last(pooled).reshape(batch, -1, channels))
     return x
+
+
+def _mean_of_runs(x: torch.Tensor, run: int) -> torch.Tensor:
+    return x.mean(-1, keepdim=True) if run == x.shape[-1] else x.unflatten(-1, (-1, run)).mean(-1)
 
 
 def _mean_of_parts(x: torch.Tensor, short: int, long: int) -> torch.Tensor:

@@ -21,13 +21,17 @@ from et_passkit.engine import (
     require,
     shape,
 )
-from et_passkit_arm.limits import MAX_WINDOW
+from et_passkit_arm.limits import BRICK_DEPTH, MAX_KERNEL
 from et_passkit_arm.storage import (
     channel_axis,
     channels_first,
     channels_last,
     require_static_float32,
 )
+
+# A convolution takes as long for a few channels as for two bricks of them; a transpose does not.
+# By Vela's estimates on the U65 and U85, 8 channels gain at 8x8 pixels, and 16 lose at 16x16.
+_PIXELS_AT_ANY_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -42,31 +46,34 @@ class Reduction:
     window: tuple[int, int]
     gain: float
 
-    def pooled(self, x: torch.Tensor) -> torch.Tensor:
+    def weight(self) -> torch.Tensor:
+        channels = shape(self.input)[self.channel]
+        return torch.full((channels, 1, *self.window), self.gain / math.prod(self.window))
+
+    def convolved(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if (self.channel, self.image) == (1, (len(x), *x.shape[2:])):
-            means = functional.avg_pool2d(x, self.window, stride=(1, 1))
-        else:
-            order = [*(axis for axis in range(x.dim()) if axis != self.channel), self.channel]
-            image = channels_first(x.permute(order).reshape(*self.image, -1))
-            means = channels_last(functional.avg_pool2d(image, self.window, stride=(1, 1)))
-            kept = [1 if axis in self.dims else x.shape[axis] for axis in order]
-            means = means.reshape(kept).permute(inverse_permutation(order))
-        means = means.reshape(shape(self.result))
-        return means if math.isclose(self.gain, 1) else means * self.gain
+            return functional.conv2d(x, weight, groups=len(weight)).reshape(shape(self.result))
+        order = [*(axis for axis in range(x.dim()) if axis != self.channel), self.channel]
+        image = channels_first(x.permute(order).reshape(*self.image, -1))
+        sums = channels_last(functional.conv2d(image, weight, groups=len(weight)))
+        kept = [1 if axis in self.dims else x.shape[axis] for axis in order]
+        return sums.reshape(kept).permute(inverse_permutation(order)).reshape(shape(self.result))
 
 
 @dataclass(frozen=True)
 class PoolReductions(Rewrite[Reduction]):
     """The NPU sums only along channels, so a sum over pixels transposes its whole input.
 
-        x.mean((2, 3))  ->  avg_pool2d(x, (h, w), stride=1)
-        x.sum((2, 3))   ->  avg_pool2d(x, (h, w), stride=1) * (h * w)
+        x.sum((2, 3))   ->  depthwise_conv(x, ones(h, w))
+        x.mean((2, 3))  ->  depthwise_conv(x, ones(h, w) / (h * w))
 
-    The default stride, that of the window, would send the pool to the CPU.
+    An average pool would be faster still, but its result shares its input's scale, and a mean is
+    often far smaller than its input. A convolution has a scale of its own, and equal weights
+    quantize exactly.
 
     Attributes:
-        pools_batches: Whether the chip pools more than one image at a time.
-        max_pixels: Above this many, the chip's transpose and sum are faster than its pool.
+        pools_batches: Whether the chip takes more than one image at a time.
+        max_pixels: Above this many, the chip's transpose and sum are faster.
     """
 
     pools_batches: bool = False
@@ -84,7 +91,9 @@ class PoolReductions(Rewrite[Reduction]):
             return None
         dims, channel = reduced_axes(node), channel_axis(x)
         over_tokens = len(dims) == 1 and channel == rank - 1
-        if channel in dims or over_tokens:
+        # Vela's estimate for a 1-D signal is lower with the stock sum, on every chip.
+        over_time = rank == 3 and op_name(x) not in ("view", "flatten")
+        if channel in dims or over_tokens or over_time:
             return None
         require_static_float32(x, node)
         axes = [axis for axis in range(rank) if axis != channel]
@@ -94,16 +103,18 @@ class PoolReductions(Rewrite[Reduction]):
         count = math.prod(sizes[first:last])
         if count == 1:
             return None
-        require(
-            count <= (self.max_pixels or count), f"{count} pixels are summed faster as they are"
-        )
+        limit = _PIXELS_AT_ANY_DEPTH if shape(x)[channel] < 2 * BRICK_DEPTH else count
+        limit = min(limit, self.max_pixels or limit)
+        require(count <= limit, f"{count} pixels are summed faster as they are")
         image, window = self._as_image(sizes[:first], sizes[first:last], sizes[last:])
-        require(max(window) <= MAX_WINDOW, f"a window of {max(window)} is above the chip's")
+        require(max(window) <= MAX_KERNEL, f"a window of {max(window)} is above the chip's")
+        require(not program.in_branch(node), "a branch cannot own its weights")
         result, gain = _with_scaling(node, count if op_name(node) == "sum" else 1)
         return Reduction(x, result, channel, dims, image, window, gain)
 
     def replace(self, found: Reduction, edit: Editor) -> None:
-        edit.substitute(found.result, edit.emit(found.pooled, found.input))
+        weight = edit.constant(found.weight(), "window", sources=())
+        edit.substitute(found.result, edit.emit(found.convolved, found.input, weight))
 
     def _as_image(
         self, before: list[int], reduced: list[int], after: list[int]

@@ -8,9 +8,11 @@ from et_passkit import PassSpec
 from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
 
 FAMILIES = ("u55", "u65", "u85")
-CORE_PASSES: dict[str, dict[str, Any]] = {
+CLEANUPS: dict[str, dict[str, Any]] = {
     "core.remove_redundant_ops": {"backend_chooses_layout": True},
     "core.fold_batch_norm": {},
+}
+SPEED_FOLDS: dict[str, dict[str, Any]] = {
     "core.fold_padding": {"max_stride": MAX_STRIDE, "grow_depthwise": True},
     "core.fold_space_to_depth": {
         "max_stride": MAX_STRIDE,
@@ -24,7 +26,7 @@ CORE_PASSES: dict[str, dict[str, Any]] = {
 }
 
 
-def speed_passes(chip: str | None) -> list[PassSpec]:
+def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
     family = next((family for family in FAMILIES if chip and family in chip), "")
 
     def rule(factory: str, summary: str, on: tuple[str, ...] = FAMILIES, **fields: Any) -> PassSpec:
@@ -33,12 +35,17 @@ def speed_passes(chip: str | None) -> list[PassSpec]:
             f"et_passkit_arm.{factory}",
             summary=summary,
             # With the chip unknown, only what wins on all of them runs.
-            default=family in on if family else on == FAMILIES,
+            default=on_by_default and (family in on if family else on == FAMILIES),
             tunable=True,
             **fields,
         )
 
     return [
+        rule(
+            "drop_empty_masks:DropEmptyMasks",
+            "Drop an attention mask that hides nothing",
+            before=["core.hoist_slices", "arm.expand_softmax"],
+        ),
         rule(
             "gather_patches:GatherPatches",
             "Replace a stride above 3 with a gather",
@@ -57,19 +64,20 @@ def speed_passes(chip: str | None) -> list[PassSpec]:
         ),
         rule(
             "pool_reductions:PoolReductions",
-            "Run sums and means over pixels as a pool",
+            "Run sums and means over pixels as a depthwise convolution",
             after=["core.fold_channel_shuffle"],
             options={
                 "pools_batches": family == "u85",
-                # Where Vela's estimate for the pool passes that for the transpose and sum.
-                "max_pixels": {"u55": 1024, "u85": None}.get(family, 256),
+                # The largest of 4x4, 7x7, 16x16, 32x32 and 64x64 at which Vela's estimate gains.
+                "max_pixels": {"u65": 256, "u85": 1024}.get(family, 16),
             },
         ),
         rule(
             "lower_1d_pools:Lower1DPools",
             "Keep 1-D adaptive pools on the NPU",
             assumes_finite=True,
-            options={"shortens_first": family == "u85"},
+            after=["arm.pool_reductions"],
+            options={"shortens_first": False},
         ),
         rule(
             "expand_layer_norm:ExpandLayerNorm",

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import csv
-import tempfile
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
-from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner, backend
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import (
     EthosUQuantizer,
     TOSAQuantizer,
     get_symmetric_quantization_config,
 )
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from torch.export import ExportedProgram
 
 from et_passkit import Estimate, PasskitError, PasskitWarning, Toolchain
+from et_passkit_arm.vela import Recording, estimate_of
+
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 class EthosU(Toolchain):
@@ -44,27 +45,29 @@ class EthosU(Toolchain):
     def compile_config(self) -> EdgeCompileConfig:
         return EdgeCompileConfig(_check_ir_validity=False)
 
+    def lower(
+        self,
+        program: ExportedProgram,
+        passes: Sequence[Any],
+        partitioners: Sequence[Any],
+        **options: Any,
+    ) -> EdgeProgramManager:
+        if (recording := _recording.get()) is None:
+            return super().lower(program, passes, partitioners, **options)
+        edge = super().lower(program, passes, list(map(recording.watch, partitioners)), **options)
+        recording.finish(edge)
+        return edge
+
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]
     ) -> tuple[EdgeProgramManager, Estimate | None]:
-        summaries: list[dict[str, str]] = []
-        vela_compile = backend.vela_compile
-
-        # The backend has no way to hand out Vela's summary, and each delegate overwrites its file.
-        def recording(*args: Any, **options: Any) -> Any:
-            with tempfile.TemporaryDirectory() as folder:
-                compiled = vela_compile(*args, **options | {"intermediate_path": folder})
-                with next(Path(folder).rglob("*summary*.csv")).open() as file:
-                    summaries.append(next(csv.DictReader(file)))
-            return compiled
-
-        with mock.patch.object(backend, "vela_compile", recording):
-            edge = lower()
-        if not summaries:
-            return edge, None
-        cycles = sum(float(summary["cycles_total"]) for summary in summaries)
-        sram = max(float(summary["sram_memory_used"]) for summary in summaries)
-        return edge, Estimate(int(cycles), "cycles", round(sram, 1))
+        with Recording() as recording:
+            token = _recording.set(recording)
+            try:
+                edge = lower()
+            finally:
+                _recording.reset(token)
+        return edge, estimate_of(edge, recording.summaries) if recording.summaries else None
 
     def _compile_spec(self) -> Any:
         if self.context.partitioner is not None:

@@ -50,7 +50,7 @@ class TransposeInputs(Rewrite[Convolution]):
     def replace(self, conv: Convolution, edit: Editor) -> None:
         channels = shape(conv.input)[1]
         one_hot = torch.eye(_RUN * channels).view(-1, _RUN, channels, 1)
-        weight = edit.constant(one_hot, "interleave")
+        weight = edit.constant(one_hot, "interleave", sources=())
         conv.replace(edit, input=edit.emit(_interleaved, conv.input, weight))
 
 

@@ -51,7 +51,9 @@ class TransposeOutputs(Rewrite[Node]):
         edit = edit.before(output)
         channels = shape(image)[1]
         one_hot = torch.eye(_RUN * channels)[..., None, None]
-        kernels = [edit.constant(one_hot[k::channels], "plane") for k in range(channels)]
+        kernels = [
+            edit.constant(one_hot[k::channels], "plane", sources=()) for k in range(channels)
+        ]
         output.replace_input_with(
             image, edit.strided_like(edit.emit(_planar, image, kernels), image)
         )

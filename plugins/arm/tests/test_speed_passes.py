@@ -133,30 +133,44 @@ def reduced(name, reduce, sizes=(1, 3, 4, 6)):
 @pytest.mark.parametrize(
     ("case", "target", "window"),
     [
-        (reduced("mean", lambda y: y.mean((2, 3))), U55, [4, 6]),
-        (reduced("sum", lambda y: y.sum((-1, -2), keepdim=True)), U55, [4, 6]),
-        (reduced("rows", lambda y: y.mean(2)), U55, [4, 1]),
-        (reduced("flattened", lambda y: y.flatten(2).mean(-1)), U55, [1, 24]),
-        (reduced("channels_last", lambda y: y.permute(0, 2, 3, 1).mean((1, 2))), U55, [4, 6]),
-        (reduced("batch_as_rows", lambda y: y.mean((2, 3)), (2, 3, 4, 6)), U55, [1, 24]),
-        (reduced("batch", lambda y: y.mean((2, 3)), (2, 3, 4, 6)), U85, [4, 6]),
+        (reduced("mean", lambda y: y.mean((2, 3))), U65, (4, 6)),
+        (reduced("sum", lambda y: y.sum((-1, -2), keepdim=True)), U65, (4, 6)),
+        (reduced("rows", lambda y: y.mean(2)), U55, (4, 1)),
+        (reduced("flattened", lambda y: y.flatten(2).mean(-1)), U65, (1, 24)),
+        (reduced("channels_last", lambda y: y.permute(0, 2, 3, 1).mean((1, 2))), U65, (4, 6)),
+        (reduced("batch_as_rows", lambda y: y.mean((2, 3)), (2, 3, 4, 6)), U65, (1, 24)),
+        (reduced("batch", lambda y: y.mean((2, 3)), (2, 3, 4, 6)), U85, (4, 6)),
     ],
     ids=str,
 )
-def test_a_reduction_over_pixels_becomes_a_pool(case, target, window):
-    (pool,) = check("pool_reductions", case, target).find("avg_pool2d")
-    assert (arguments(pool)["kernel_size"], arguments(pool)["stride"]) == (window, [1, 1])
+def test_a_reduction_over_pixels_becomes_a_depthwise_convolution(case, target, window):
+    _, total = convolutions(check("pool_reductions", case, target))
+    assert (total.is_depthwise, total.kernel, total.stride) == (True, window, (1, 1))
 
 
 def test_a_sum_that_is_divided_needs_no_product():
     case = reduced("by_hand", lambda y: y.sum((2, 3)) / 24)
-    assert not check("pool_reductions", case).find("sum", "mul", "div")
+    assert not check("pool_reductions", case, U65).find("sum", "mul", "div")
 
 
 @pytest.mark.parametrize(
     ("case", "target", "reason"),
     [
-        (reduced("wide", lambda y: y.mean((2, 3)), (1, 3, 2, 300)), U85, "window of 300"),
+        (
+            layer(
+                "wide",
+                lambda: nn.Conv2d(3, 32, 1),
+                (1, 3, 2, 300),
+                lambda m, x: m.layer(x).mean((2, 3)),
+            ),
+            U85,
+            "window of 300",
+        ),
+        (
+            reduced("few_channels", lambda y: y.mean((2, 3)), (1, 3, 16, 16)),
+            U85,
+            "faster as they are",
+        ),
         (reduced("many", lambda y: y.mean((2, 3)), (1, 3, 32, 32)), U65, "faster as they are"),
         (reduced("batch", lambda y: y.mean(2), (2, 3, 4, 6)), U55, "one image at a time"),
     ],
@@ -187,6 +201,19 @@ def test_a_reduction_over_tokens_or_channels_is_no_near_match(reduce):
 def test_no_one_dimensional_pool_is_left(case, target):
     outcome = check("lower_1d_pools", case, target)
     assert not outcome.find("adaptive_avg_pool1d", "adaptive_max_pool1d")
+
+
+def test_a_long_pool_takes_no_weights_or_stays():
+    even, uneven = (
+        layer("long", lambda n=n: nn.AdaptiveAvgPool1d(n), (1, 2, 1600)) for n in (100, 99)
+    )
+    assert not check("lower_1d_pools", even).program.state_dict
+    assert "158,400 weights" in refusal("lower_1d_pools", uneven)
+
+
+def test_shortening_first_is_still_an_option():
+    case = layer("whole", lambda: nn.AdaptiveAvgPool1d(1), (1, 4, 25))
+    assert check("lower_1d_pools", case, options={"shortens_first": True}).find("avg_pool2d")
 
 
 def test_an_input_is_interleaved_by_a_one_hot_kernel():
@@ -281,6 +308,27 @@ def test_softmax_takes_its_maximum_with_a_pool(forward):
 )
 def test_softmaxes_that_stay(forward, reason):
     assert reason in refusal("expand_softmax", Case("softmax", forward, (2, 3, 16, 4)))
+
+
+@pytest.mark.parametrize(("fill", "fires"), [(True, True), (0.0, True), (-1.0, False)])
+def test_a_mask_that_hides_nothing_is_dropped(fill, fires):
+    case = Case("", lambda m, x: attend(x, attn_mask=torch.full((16, 9), fill)), (2, 3, 16, 4))
+    (attention,) = check("drop_empty_masks", case, fires=fires).find("scaled_dot_product_attention")
+    assert (arguments(attention)["attn_mask"] is None) == fires
+
+
+@pytest.mark.main_version
+def test_other_tosa_backends_get_no_rewrites_for_ethos_u():
+    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+    from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
+
+    for partitioner in (
+        TOSAPartitioner(TosaCompileSpec("TOSA-1.0+INT")),
+        VgfPartitioner(VgfCompileSpec()),
+    ):
+        assert not [step.name for step in plan(partitioner).steps if step.spec.tunable]
+        assert "arm.sum_keepdim" in [step.name for step in plan(partitioner).steps]
 
 
 def test_an_unknown_chip_gets_only_what_every_chip_gets():

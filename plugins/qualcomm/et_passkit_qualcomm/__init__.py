@@ -101,7 +101,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 def pre_quant_passes(context: Context) -> list[PassSpec]:
     return [
         *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
-        *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD),
+        *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD, GUARD_MAX_POOL),
     ]
 
 

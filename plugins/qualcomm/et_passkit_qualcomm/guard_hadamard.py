@@ -44,9 +44,9 @@ class GuardHadamard(Rewrite[Layer]):
         return Layer(node, matrix) if matrix is not None and _is_mistaken(matrix) else None
 
     def replace(self, layer: Layer, edit: Editor) -> None:
-        zeros = edit.constant(layer.matrix.new_zeros(len(layer.matrix)), "bias")
+        zeros = edit.constant(layer.matrix.new_zeros(len(layer.matrix)), "bias", sources=())
         if op_name(layer.node) == "matmul":
-            weight = edit.constant(layer.matrix.T, "weight")
+            weight = edit.constant(layer.matrix.T, "weight", [operand(layer.node, 1)])
             biased = edit.call(torch.ops.aten.linear.default, operand(layer.node), weight, zeros)
         else:
             biased = edit.call_like(layer.node, bias=zeros)

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 import torch
 from torch.fx import Node
+from torch.nn import functional
 
 from et_passkit.engine import (
     Editor,
@@ -14,6 +15,7 @@ from et_passkit.engine import (
     arguments,
     input_qparams,
     is_static,
+    is_tensor,
     operand,
     require,
     shape,
@@ -47,6 +49,10 @@ class Pools:
     node: Node
     turns: list[tuple[Window, Window, bool]]
 
+    @property
+    def results(self) -> list[Node]:
+        return [self.node] if is_tensor(self.node) else users(self.node)
+
 
 class GuardMaxPool(Rewrite[Pools]):
     """The backend moves a max pool's padding into a ``pad`` of rank 4.
@@ -58,7 +64,7 @@ class GuardMaxPool(Rewrite[Pools]):
     result grows. Without a batch axis it crashes.
     """
 
-    anchors = ("max_pool2d_with_indices",)
+    anchors = ("max_pool2d", "max_pool2d_with_indices")
     verb = "guarded"
 
     def match(self, node: Node, program: Program) -> Pools | None:
@@ -70,7 +76,10 @@ class GuardMaxPool(Rewrite[Pools]):
             return None
         if args["ceil_mode"]:
             require(is_static(*sizes[-2:]), "its last window depends on a dynamic size")
-            (height, width), wanted = sizes[-2:], value(node)[0].shape[-2:]
+            (height, width), wanted = (
+                sizes[-2:],
+                (value(node) if is_tensor(node) else value(node)[0]).shape[-2:],
+            )
             if (rows.positions(height, True), columns.positions(width, True)) != wanted:
                 down = rows.positions(height, False) < wanted[0]
                 across = columns.positions(width, False) < wanted[1]
@@ -81,7 +90,9 @@ class GuardMaxPool(Rewrite[Pools]):
 
     def check(self, pools: Pools, program: Program) -> None:
         require_unfolded(pools.node)
-        require(all(user.args[1] == 0 for user in users(pools.node)), "its indices are used")
+        node = pools.node
+        only_values = is_tensor(node) or all(u.args[1] == 0 or not u.users for u in users(node))
+        require(only_values, "its indices are used")
 
     def replace(self, pools: Pools, edit: Editor) -> None:
         x = operand(pools.node)
@@ -91,10 +102,11 @@ class GuardMaxPool(Rewrite[Pools]):
         for turn, (rows, columns, ceil_mode) in enumerate(pools.turns):
             x = edit.requantize(x, qparams) if turn else x
             settings = map(list, zip(astuple(rows), astuple(columns), strict=True))
-            x = edit.item(
-                edit.call(aten.max_pool2d_with_indices.default, x, *settings, ceil_mode), 0
-            )
+            x = edit.emit(functional.max_pool2d, x, *settings, ceil_mode)
         if unbatched:
             x = edit.call(aten.squeeze.dims, edit.requantize(x, qparams), [0])
-        for result in users(pools.node):
-            edit.replace(result, x)
+        for result in pools.results:
+            if result.users:
+                edit.substitute(result, x)
+            else:
+                edit.erase(result)

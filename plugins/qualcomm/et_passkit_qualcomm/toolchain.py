@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
@@ -19,6 +23,7 @@ from executorch.backends.qualcomm.utils import utils
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_manager import PassManager
 
 from et_passkit import Estimate, PasskitError, Toolchain
 from et_passkit_qualcomm.compile_specs import with_info_log
@@ -27,6 +32,9 @@ _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
 _REFUSED = re.compile(r"EdgeOpOverload: ([\w.]+)>.* was not decomposed or delegated")
 _CHATTER = ("[INFO] [Qnn", "[WARNING] [Qnn", "====== DDR")
 _measuring: ContextVar[bool] = ContextVar("measuring", default=False)
+_STDERR = (
+    threading.Lock()
+)  # A process has one, so only one thread at a time can read its log there.
 
 
 class Htp(Toolchain):
@@ -42,6 +50,41 @@ class Htp(Toolchain):
     def compile_config(self) -> EdgeCompileConfig:
         return utils.qnn_edge_config()
 
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """On an AMD host the backend turns mkldnn off, which would slow every later model."""
+        enabled = torch.backends.mkldnn.enabled
+        try:
+            yield
+        finally:
+            if torch.backends.mkldnn.enabled != enabled:
+                torch.backends.mkldnn.enabled = enabled
+
+    def prepare(self, program: ExportedProgram, partitioner: Any) -> ExportedProgram:
+        return get_qnn_pass_manager_cls(partitioner.backend)().transform_for_export_pipeline(
+            program
+        )
+
+    def is_backend_pass(self, graph_pass: Any) -> bool:
+        if isinstance(graph_pass, PassManager):
+            return any(map(self.is_backend_pass, graph_pass.passes))
+        return type(inspect.unwrap(graph_pass)).__module__.startswith(
+            "executorch.backends.qualcomm."
+        )
+
+    def backend_passes(
+        self, program: ExportedProgram, partitioner: Any, supplied: Sequence[Any]
+    ) -> list[Any]:
+        if any(map(self.is_backend_pass, supplied)):
+            return [_bound_to(program, graph_pass) for graph_pass in supplied]
+        own = get_qnn_pass_manager_cls(partitioner.backend)().get_to_edge_transform_passes(
+            program,
+            compiler_specs=partitioner.compiler_specs_snapshot,
+            skip_node_id_set=partitioner.skip_node_id_set,
+            skip_node_op_set=partitioner.skip_node_op_set,
+        )
+        return [*supplied, *own]
+
     def lower(
         self,
         program: ExportedProgram,
@@ -51,19 +94,10 @@ class Htp(Toolchain):
     ) -> EdgeProgramManager:
         (partitioner,) = partitioners
         specs = partitioner.compiler_specs_snapshot
-        manager = get_qnn_pass_manager_cls(partitioner.backend)()
-        program = manager.transform_for_export_pipeline(program)
-        theirs = manager.get_to_edge_transform_passes(
-            program,
-            compiler_specs=specs,
-            skip_node_id_set=partitioner.skip_node_id_set,
-            skip_node_op_set=partitioner.skip_node_op_set,
-        )
         # The context's specs set up the compiler; only the partitioner's end up in the program.
         compiler = {"forward": with_info_log(specs) if _measuring.get() else specs}
         with _explained(), QnnManagerContext(compiler):
-            # Ours go first: once the backend has folded q/dq away, the graph cannot be run.
-            return super().lower(program, [*passes, *theirs], partitioners, **options)
+            return super().lower(program, passes, partitioners, **options)
 
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]
@@ -76,7 +110,32 @@ class Htp(Toolchain):
     def _soc(self) -> QcomChipset:
         if self.context.chip is None:
             raise PasskitError("Lowering for Qualcomm needs a chip, as in 'qualcomm:sm8650'.")
+        if self.context.chip.upper() not in QcomChipset.__members__:
+            known = sorted(chip.name.lower() for chip in QcomChipset if chip)
+            raise PasskitError(
+                f"The installed ExecuTorch does not know the chip {self.context.chip}. Upgrade it, "
+                f"or choose one of {', '.join(known)}."
+            )
         return QcomChipset[self.context.chip.upper()]
+
+
+def _bound_to(program: ExportedProgram, graph_pass: Any) -> Any:
+    """The backend's passes look weights up in the program that they were built with.
+
+    A user builds them before our passes have added theirs.
+    """
+    if isinstance(graph_pass, PassManager):
+        manager = copy.copy(graph_pass)
+        manager.passes = [_bound_to(program, part) for part in graph_pass.passes]
+        return manager
+    graph_pass = inspect.unwrap(graph_pass)
+    stale = [
+        k for k, v in getattr(graph_pass, "__dict__", {}).items() if isinstance(v, ExportedProgram)
+    ]
+    if stale:
+        graph_pass = copy.copy(graph_pass)
+        vars(graph_pass).update(dict.fromkeys(stale, program))
+    return graph_pass
 
 
 @contextmanager
@@ -105,7 +164,7 @@ def _compiler_log() -> Iterator[list[str]]:
     It writes from C, where ``redirect_stderr`` does not reach.
     """
     lines: list[str] = []
-    with tempfile.TemporaryFile("w+", errors="replace") as file:
+    with _STDERR, tempfile.TemporaryFile("w+", errors="replace") as file:
         sys.stderr.flush()
         original, token = os.dup(2), _measuring.set(True)
         os.dup2(file.fileno(), 2)

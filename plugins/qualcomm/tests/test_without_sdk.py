@@ -75,3 +75,10 @@ def test_the_chips_are_those_of_the_backend():
         soc.name.lower() for soc in needs_backend("serialization.qc_schema").QcomChipset if soc
     }
     assert set(declare_target(Context("qualcomm")).chips) == chips
+
+
+def test_a_chip_that_this_executorch_lacks_gets_the_list():
+    from et_passkit_qualcomm.toolchain import Htp
+
+    with pytest.raises(et_passkit.PasskitError, match=r"does not know the chip sm9999.*sm8650"):
+        Htp(et_passkit.Context("qualcomm", "sm9999")).partitioner(True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from executorch.backends.samsung.partition.enn_partitioner import EnnPartitioner
@@ -11,7 +10,7 @@ from executorch.backends.samsung.serialization.compile_options import (
     gen_samsung_backend_compile_spec,
 )
 from executorch.backends.samsung.utils import export_utils
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
 from et_passkit import PasskitError, Toolchain
@@ -31,13 +30,7 @@ class Enn(Toolchain):
     def compile_config(self) -> EdgeCompileConfig:
         return export_utils.get_edge_compile_config()
 
-    def lower(
-        self,
-        program: ExportedProgram,
-        passes: Sequence[Any],
-        partitioners: Sequence[Any],
-        **options: Any,
-    ) -> EdgeProgramManager:
+    def prepare(self, program: ExportedProgram, partitioner: Any) -> ExportedProgram:
         if manager := getattr(export_utils, "EnnPassManager", None):  # New in ExecuTorch 1.6.
-            program = manager().transform_for_export_pass(program)
-        return super().lower(program, passes, partitioners, **options)
+            return manager().transform_for_export_pass(program)
+        return program

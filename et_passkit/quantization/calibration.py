@@ -1,0 +1,72 @@
+"""The calls that a model is calibrated on, checked before an observer sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.engine.internals import pytree
+from et_passkit.engine.ops import value
+from et_passkit.engine.program import Program
+from et_passkit.verification.samples import input_mismatch
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def calibration_calls(
+    program: ExportedProgram, example: Call, batches: Iterable[Any] | None
+) -> Iterator[Call]:
+    if batches is None:
+        require_finite(example, "batch 1, the example,")
+        yield example
+        return
+    if isinstance(batches, torch.Tensor):
+        raise PasskitError("calibration is one tensor. Give a list of batches, such as [tensor].")
+    expected = [value(node) for node in Program(program).user_inputs()]
+    count = 0
+    for count, batch in enumerate(batches, 1):
+        call = as_call(batch)
+        if problem := input_mismatch(pytree.tree_leaves(call), expected):
+            raise PasskitError(
+                f"Calibration batch {count} does not fit the model: {problem}. "
+                "Each batch is a tuple like the example inputs, without labels."
+            )
+        require_finite(call, f"batch {count}", example)
+        yield call
+    if not count:
+        raise PasskitError("calibration is empty. Give some batches, or None to use the example.")
+
+
+def require_finite(call: Call, name: str, example: Call | None = None) -> None:
+    """One NaN or infinity would become the range of every tensor that it reaches.
+
+    Minus infinity is meant in an attention mask: beside zeros alone, or where the example has it.
+    """
+    given = pytree.tree_leaves(call)
+    examples = [None] * len(given) if example is None else pytree.tree_leaves(example)
+    for position, (item, usual) in enumerate(zip(given, examples, strict=True)):
+        if not (isinstance(item, torch.Tensor) and item.is_floating_point()):
+            continue
+        finite, hidden = item.isfinite(), item.isneginf()
+        is_mask = not item[finite].any() or (usual is not None and usual.isneginf().any())
+        if not (finite | hidden if is_mask else finite).all():
+            raise PasskitError(
+                f"Calibration {name} holds NaN or infinity in input {position}, which no scale "
+                "can cover. Remove or repair that batch."
+            )
+
+
+def as_call(inputs: Any) -> Call:
+    """Positional inputs, one input alone, or a dictionary of keyword inputs."""
+    if isinstance(inputs, Call):
+        return inputs
+    if isinstance(inputs, Mapping):
+        return Call((), dict(inputs))
+    return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
