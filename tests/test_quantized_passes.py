@@ -78,8 +78,8 @@ def layer_norm(m, x):
     return m.b(centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt())
 
 
-def fourth_power_norm(m, x):
-    return m.b(m.gain * ((y := m.a(x)) * (y.pow(4).mean(-1, keepdim=True) + 1e-5).rsqrt()))
+def scaled_by_another_norm(m, x):
+    return m.b(m.gain * (m.a(x) * (x.pow(2).mean(-1, keepdim=True) + 1e-2).rsqrt()))
 
 
 def tiny_weights():
@@ -116,7 +116,7 @@ CASES = [
     (
         "arm.drop_empty_masks",
         U55,
-        case(lambda m, x: attention(m, x, attn_mask=torch.ones(16, 16) > 0), TOKENS, **ATTENTION),
+        case(lambda m, x: attention(m, x, attn_mask=torch.zeros(16, 16)), TOKENS, **ATTENTION),
     ),
     ("arm.expand_layer_norm", U55, chain(uneven_norm, shape=TOKENS)),
     ("arm.expand_layer_norm", U85, chain(uneven_norm, shape=TOKENS)),
@@ -165,7 +165,7 @@ CASES = [
     (
         "qualcomm.guard_rms_norm",
         HTP,
-        case(fourth_power_norm, TOKENS, **MLP, gain=lambda: nn.Parameter(torch.rand(16))),
+        case(scaled_by_another_norm, TOKENS, **MLP, gain=lambda: nn.Parameter(torch.rand(16))),
     ),
     ("qualcomm.lower_permute_rank", HTP, between(lambda y: to_depth(y, columns=4), channels=96)),
     ("qualcomm.recompose_channel_shuffle", HTP, between(shuffle)),
@@ -180,7 +180,7 @@ CASES = [
     ),
     ("samsung.clamp_to_relu", "samsung", between(lambda y: y.clamp(0, 6))),
     ("samsung.guard_activation", "samsung", between(functional.hardtanh)),
-    ("samsung.guard_activation", "samsung", chain(linear(16, 16), nn.ReLU, shape=TOKENS)),
+    ("samsung.guard_activation", "samsung", chain(linear(16, 16), nn.Hardtanh, shape=TOKENS)),
 ]
 
 

@@ -57,7 +57,8 @@ def trace(program: Program, semantics: Semantics, sample: Sample, audits: bool =
         auditor = _auditor(found, sample.binding, checks_dtype=not semantics.kernels)
         semantics = replace(semantics, hooks=(auditor, *semantics.hooks))
     if sample.injected:
-        semantics = semantics.with_hook(sample.inject)
+        # Ahead of the meanings, which apply what was fused into a layer.
+        semantics = replace(semantics, hooks=(sample.inject, *semantics.hooks))
     budget = Budget(sample.loop_limit, is_generated=not sample.is_example)
     evaluator = Evaluator(program.module, semantics, state, budget)
     for call in range(1 if program.mutated.isdisjoint(state) else _STATEFUL_CALLS):

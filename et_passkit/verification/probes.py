@@ -47,9 +47,13 @@ class Probe:
 
 
 class Probes:
-    """The probes for the changes to one program. Each draws the same values every time."""
+    """The probes for the changes to one program. Each draws the same values every time.
 
-    def __init__(self, program: Program, example: tuple[Any, ...]) -> None:
+    Without ``injects``, only inputs are chosen: a plugin's kernel may bound a layer's result.
+    """
+
+    def __init__(self, program: Program, example: tuple[Any, ...], injects: bool) -> None:
+        self._injects = injects
         self._fakes = [value(node) for node in program.user_inputs()]
         self._sizes = DynamicSizes(program, example)
         self._example = Sample(EXAMPLE, example, self._sizes.example).as_declared_by(program)
@@ -84,7 +88,7 @@ class Probes:
         changed = change.removed | change.added
         is_linear = all(op_name(node) in _LINEAR for node in changed)
         # An approximation may rest on the range that a layer's weights allow.
-        exempt = is_linear or change.spec.approximates is not None
+        exempt = is_linear or not self._injects or change.spec.approximates is not None
         layers = frozenset[Node]() if exempt else change.layers_before
         tensors = [item for item in self._example.values if isinstance(item, torch.Tensor)]
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]

@@ -52,7 +52,7 @@ class Verifier:
             raise Mismatch(f"the program is malformed: {fault}")
         if self._program is not before:
             self._program, self._known = before, {}
-        probes = Probes(before, self._example)
+        probes = Probes(before, self._example, injects=not self._semantics.kernels)
         traces: list[Trace] = []
         gaps: list[_Gap] = []
         later: dict[str, _Baseline | _Gap] = {}

@@ -67,7 +67,11 @@ RMS_NORM = _pass(
 GUARD_RMS_NORM = _pass(
     "guard_rms_norm", "Hide what the backend would mistake for an RMS norm", LAYER_NORM
 )
-GUARD_CASTS = _pass("guard_casts", "Keep the rounding of a cast that the backend would fuse away")
+GUARD_CASTS = _pass(
+    "guard_casts",
+    "Keep the rounding of a cast that the backend would fuse away",
+    assumes_finite=True,
+)
 GUARD_HADAMARD = _pass(
     "guard_hadamard",
     "Hide small weights that the backend would mistake for a Hadamard matrix",

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from torch import Tensor
+import torch
 from torch.fx import Node
-from torch.nn import functional
 
-from et_passkit.engine import Editor, Program, Rewrite, inverse_permutation, require
+from et_passkit.engine import Editor, Program, Rewrite, inverse_permutation, require, shape
 from et_passkit_qualcomm.norms import MOMENTS, Norm, layer_norm_at
 
 
@@ -30,13 +29,14 @@ class RecomposeLayerNorm(Rewrite[Norm]):
         norm.require_replaceable(program)
 
     def replace(self, norm: Norm, edit: Editor) -> None:
-        def whole(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-            if norm.axis == x.dim() - 1:
-                return functional.layer_norm(x, [int(x.shape[-1])], weight, bias, norm.eps)
-            order = (*(axis for axis in range(x.dim()) if axis != norm.axis), norm.axis)
-            width = [int(x.shape[norm.axis])]
-            y = functional.layer_norm(x.permute(order), width, weight, bias, norm.eps)
-            return y.permute(inverse_permutation(order))
+        edit, x, sizes = edit.before(norm.result), norm.x, shape(norm.x)
+        weight = None if norm.weight is None else edit.constant(norm.weight, "weight")
+        bias = None if norm.bias is None else edit.constant(norm.bias, "bias")
+        order = (*(axis for axis in range(len(sizes)) if axis != norm.axis), norm.axis)
+        moved = norm.axis != len(sizes) - 1
 
-        edit = edit.before(norm.result)
-        norm.replace(edit, edit.emit(whole, norm.x, norm.weight, norm.bias))
+        x = edit.permute(x, order) if moved else x
+        # Not emitted: that would leave out a weight of None, which the quantizer reads by position.
+        width = [int(sizes[norm.axis])]
+        x = edit.call(torch.ops.aten.layer_norm.default, x, width, weight, bias, norm.eps)
+        norm.replace(edit, edit.permute(x, inverse_permutation(order)) if moved else x)

@@ -50,7 +50,10 @@ class GuardActivation(Rewrite[Unfusable]):
         known = op_name(node) != "hardtanh" or fused_kind(node) == "RELU6"
         if (limits := bounds(node)) is None or (known and op_name(layer) == "convolution"):
             return None
-        return Unfusable(layer, node, limits)
+        # Quantized as a clamp, the layer's scale would have to cover the values that it discards.
+        # As a relu it gets the narrow one, and this pass comes again after the quantizer.
+        awaits_quantizer = not (program.is_edge or output_qparams(node))
+        return None if known and awaits_quantizer else Unfusable(layer, node, limits)
 
     def replace(self, found: Unfusable, edit: Editor) -> None:
         # A quantizer that counted on the fusion gave the layer no output scale. Rounding to the
