@@ -25,6 +25,7 @@ from et_passkit.quantization.pt2e import quantize
 from et_passkit.reporting.records import Cost
 from et_passkit.running.stages import our_errors_unwrapped
 
+# What any lowered program has around its delegates, and so is not counted as work left on the CPU.
 _GLUE = ("executorch_call_delegate", "getitem", "quantize", "dequantize", "sym_size")
 
 

@@ -28,8 +28,8 @@ from et_passkit.engine.regions import require_private
 from et_passkit.engine.sizes import Binding, evaluate, example_size, expression, is_static
 
 T = TypeVar("T")
-# These two bound the search behind one node. A space-to-depth of 8 by 8, written as 64 slices of
-# two nodes each and quantized, has 385 nodes; a chain of views and permutes has one source a node.
+# These two bound the search behind one node. A space-to-depth of 8 by 8 is 128 slices and a cat,
+# or 387 nodes with a q/dq pair after each; a chain of views and permutes has one source a node.
 _LARGEST_GROUP = 400
 _MOST_SOURCES = 24
 # Values for dynamic sizes. They share no factor with each other or with a block of 2, 3 or 4, so

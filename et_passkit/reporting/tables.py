@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterable, Sequence
 
-_UNLIMITED = 1_000_000
+_UNLIMITED = 1_000_000  # rich needs a width, and no row is as long as this.
 
 
 def format_table(

@@ -19,8 +19,8 @@ _CONV_NORM = {**_CONV, "norm": lambda: trained(nn.BatchNorm2d(4))}
 
 def fake_quantize(x: Tensor, scale: float = 0.1, zero_point: int = 0) -> Tensor:
     """An int8 quantize and dequantize, as PT2E leaves them in a graph."""
-    ops, grid = torch.ops.quantized_decomposed, (scale, zero_point, -128, 127, torch.int8)
-    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *grid), *grid)
+    ops, qparams = torch.ops.quantized_decomposed, (scale, zero_point, -128, 127, torch.int8)
+    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *qparams), *qparams)
 
 
 def cond(condition: Tensor, if_true: Any, if_false: Any, operands: tuple[Tensor, ...]) -> Any:
@@ -63,7 +63,7 @@ def _write_through_a_view(m: Any, x: Tensor) -> Tensor:
 
 
 def _off_the_grid(m: Any, x: Tensor) -> Tensor:
-    """A dequantized value that is changed in place is no longer on its grid."""
+    """A dequantized value that is changed in place is no longer a multiple of its scale."""
     y = fake_quantize(x)
     y[:, :1].add_(0.03)
     return y.view(2, 3, 4, 2, 4, 2).permute(0, 1, 3, 5, 4, 2).reshape(2, 12, 4, 4)

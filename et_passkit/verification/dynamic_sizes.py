@@ -14,8 +14,8 @@ from et_passkit.engine.program import Program
 from et_passkit.engine.sizes import Binding, expression
 from et_passkit.engine.values import fake_mode
 
-# The elements that one run may compute: about those of ResNet-50 on one image, which takes a
-# tenth of a second, or a few times the example's where that is more.
+# The elements that one run may compute: 64 MiB of float32, to keep a probe under a second or so,
+# or a few times the example's where that is more.
 _ELEMENTS, _TIMES_THE_EXAMPLE = 2**24, 4
 _STAND_IN_FOR_UNBOUNDED = 2**16 + 1  # Past what the 16-bit counters of an NPU hold.
 _LONGEST_PERIOD = 64  # Guards ask for multiples of a model's total stride, which is at most this.

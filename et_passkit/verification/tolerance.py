@@ -10,7 +10,7 @@ import torch
 from et_passkit.verification.samples import widened
 
 # The difference that is accepted without asking how much the program rounds, in units of the
-# type's epsilon. Folding a batch norm into a convolution of 4,608 taps stays within it.
+# type's epsilon. A reordered sum of n terms drifts by about √n, so this covers 4,096 of them.
 _PLAINLY_ROUNDING, _PLAINLY_ROUNDING_IN_HALF_PRECISION = 64, 1
 # A tensor's typical size is its root mean square, but at most this many times its median, so that
 # the huge fill value of a mask does not excuse everything else. For normal values the ratio is 1.5.

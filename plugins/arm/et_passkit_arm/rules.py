@@ -68,7 +68,8 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
             after=["core.fold_channel_shuffle"],
             options={
                 "pools_batches": family == "u85",
-                # The largest of 4x4, 7x7, 16x16, 32x32 and 64x64 at which Vela's estimate gains.
+                # The largest of 4x4, 7x7, 16x16, 32x32 and 64x64 at which Vela's estimate gained
+                # at every depth tried.
                 "max_pixels": {"u65": 256, "u85": 1024}.get(family, 16),
             },
         ),

@@ -76,10 +76,9 @@ class GuardMaxPool(Rewrite[Pools]):
             return None
         if args["ceil_mode"]:
             require(is_static(*sizes[-2:]), "its last window depends on a dynamic size")
-            (height, width), wanted = (
-                sizes[-2:],
-                (value(node) if is_tensor(node) else value(node)[0]).shape[-2:],
-            )
+            height, width = sizes[-2:]
+            maxima = value(node) if is_tensor(node) else value(node)[0]
+            wanted = maxima.shape[-2:]
             if (rows.positions(height, True), columns.positions(width, True)) != wanted:
                 down = rows.positions(height, False) < wanted[0]
                 across = columns.positions(width, False) < wanted[1]

@@ -32,9 +32,8 @@ _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
 _REFUSED = re.compile(r"EdgeOpOverload: ([\w.]+)>.* was not decomposed or delegated")
 _CHATTER = ("[INFO] [Qnn", "[WARNING] [Qnn", "====== DDR")
 _measuring: ContextVar[bool] = ContextVar("measuring", default=False)
-_STDERR = (
-    threading.Lock()
-)  # A process has one, so only one thread at a time can read its log there.
+# A process has one stderr, so only one thread at a time can read QNN's log there.
+_STDERR = threading.Lock()
 
 
 class Htp(Toolchain):
