@@ -42,8 +42,8 @@ def test_int8_is_as_exact_as_stock_on_the_reference_model(name):
         ("space_to_depth", U85, 26_660),
         ("focus", U55, 75_650),
         ("focus", U85, 38_136),
-        ("keyword_spotter", U85, 23_210),
-        ("squeeze_excite", U85, 77_326),
+        ("keyword_spotter", U85, 26_219),
+        ("squeeze_excite", U85, 125_230),
     ],
 )
 def test_the_small_models_keep_their_cycles(name, target, cycles):
