@@ -53,6 +53,12 @@ class Change:
         return frozenset(node for node in nodes if node not in self.difference.pairs)
 
     @functools.cached_property
+    def adds_rounding(self) -> bool:
+        """Whether the new program computes with floats, or holds weights, that the old did not."""
+        new = (node for node in self.difference.after.nodes() if node not in self.difference.pairs)
+        return any(node.op in ("placeholder", "get_attr") or rounds(node) for node in new)
+
+    @functools.cached_property
     def seams(self) -> list[Seam]:
         """Those at which the two operands are alike in type, and one can stand for the other."""
         after = self.difference.after

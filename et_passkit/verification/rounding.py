@@ -114,7 +114,9 @@ class RoundingAnalysis:
 
         generator = torch.Generator().manual_seed(trials)
         noisily = self._semantics.with_kernel(arithmetic.wide(self._old_nodes, generator))
-        for _ in range(trials if self._old_nodes else 0):
+        # Noise stands for another way to round. A pass that only deletes brings none, and a
+        # deleted comparison would flip under it and excuse its own removal.
+        for _ in range(trials if self._old_nodes and self._change.adds_rounding else 0):
             for place, result in self._run(self._before, noisily, measure).items():
                 measure(place, result.value)
         new = self._semantics.with_kernel(arithmetic.wide(self._new_nodes))
