@@ -13,6 +13,7 @@ from et_passkit.engine import (
     Program,
     Rewrite,
     float_weight,
+    is_pointwise,
     only_user,
     op_name,
     require,
@@ -67,13 +68,20 @@ class PackedConvolution:
         return pairs * self.outputs
 
 
+@dataclass(frozen=True)
 class PackPixels(Rewrite[PackedConvolution]):
     """The multipliers take 8 input channels at a time, so 3 channels leave most of them idle.
 
         conv(x, w)  ->  conv(x with each pair of pixels as one, w to match)
 
     With channels innermost the pairs are a view, and the kernel needs about half the taps.
+
+    Attributes:
+        chains_elementwise: Whether the chip applies elementwise operators to a convolution's
+            result for free. A view between them ends that.
     """
+
+    chains_elementwise: bool = False
 
     anchors = ("convolution",)
     verb = "packed"
@@ -97,6 +105,14 @@ class PackPixels(Rewrite[PackedConvolution]):
         require(found.width == shape(conv.node)[3], "pairs would give another number of columns")
         user = only_user(conv.node)
         require(not user or op_name(user) != "batch_norm", "a batch norm has yet to fold into it")
+        if found.outputs > 1:  # The result is then a view of the packed one.
+            user = only_user(found.result)
+            is_chained = self.chains_elementwise and user is not None and is_pointwise(user)
+            require(not is_chained, "the chip fuses the next operator into it as it is")
+            require(
+                not any(map(_crops, found.result.users)),
+                "the next layer's stride leaves pixels unread, and cropping a view is a copy",
+            )
         for role, node in (("weight", conv.weight), ("bias", conv.bias)):
             if node is not None:
                 float_weight(node, program, role)
@@ -124,3 +140,15 @@ class PackPixels(Rewrite[PackedConvolution]):
         _, _, height, width = shape(old)
         result = packed if found.outputs == 1 else edit.emit(reinterpret, packed, height, width)
         edit.substitute(old, result)
+
+
+def _crops(node: Node) -> bool:
+    """TOSA's windows must end with the padded image, so the backend slices off what is left."""
+    conv = Convolution.at(node)
+    if conv is None or conv.transposed or conv.padding is None:
+        return False
+    axes = shape(conv.input)[2:], conv.kernel, conv.stride, conv.padding, conv.dilation
+    return any(
+        (size + 2 * padding - dilation * (kernel - 1) - 1) % stride > padding
+        for size, kernel, stride, padding, dilation in zip(*axes, strict=True)
+    )

@@ -113,6 +113,7 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
             "Convolve pairs of pixels where an image has few channels",
             assumes_finite=True,
             on=("u55", "u85"),  # The U65 would spill the packed result of a large image to DRAM.
+            options={"chains_elementwise": family == "u85"},
             after=[
                 "core.fold_batch_norm",
                 "core.fold_space_to_depth",

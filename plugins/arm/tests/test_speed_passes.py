@@ -265,6 +265,16 @@ def test_a_spare_column_is_not_computed():
     assert "number of columns" in refusal("pack_pixels", case)
 
 
+def test_packing_does_not_cost_a_copy_or_a_fusion():
+    def behind(*layers):
+        return layer("stem", lambda: nn.Sequential(nn.Conv2d(3, 8, 3), *layers), (1, 3, 10, 10))
+
+    assert "cropping a view" in refusal("pack_pixels", behind(nn.ReLU(), nn.Conv2d(8, 4, 3, 2)))
+    check("pack_pixels", behind(nn.ReLU(), nn.Conv2d(8, 4, 3, 2, 1)))
+    assert "fuses the next" in refusal("pack_pixels", behind(nn.ReLU(), nn.Tanh()), U85)
+    check("pack_pixels", behind(nn.ReLU(), nn.Tanh()), U55)
+
+
 def test_an_odd_width_is_not_packed():
     case = layer("odd", lambda: nn.Conv2d(3, 5, 3, 2), (1, 3, 7, 7))
     assert "odd width" in refusal("pack_pixels", case)
