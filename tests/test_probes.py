@@ -98,6 +98,10 @@ WRONG = {
         )
         for dtype, scale in ((torch.bfloat16, 2.06), (torch.float16, 2.01))
     },
+    "exponent_in_a_tensor": (
+        lambda m, x: (x ** torch.tensor(4.0)).mean() * x,
+        *(aten.pow.Tensor_Tensor, becomes(aten.square.default, 1), {}),
+    ),
     "zero_point": (lambda m, x: fake_quantize(x.tanh()), DEQUANTIZE, argument(2, 1), {}),
     "integers_that_are_all_zero": (
         lambda m, x: x.clamp(max=50),

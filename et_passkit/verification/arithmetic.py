@@ -91,7 +91,8 @@ def _recomputed(
     result = call(*args, **kwargs)
     for kept, fresh in zip(pytree.tree_leaves(result), pytree.tree_leaves(other), strict=True):
         if isinstance(kept, torch.Tensor) and not _is_operand(kept, node, args):
-            kept.copy_(fresh)
+            # Noise may leave an operator's domain, as in (-2) ** 4.0001. NaN would excuse anything.
+            kept.copy_(fresh.where(~fresh.isnan(), kept) if fresh.is_floating_point() else fresh)
     return result
 
 
