@@ -21,7 +21,7 @@ demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/ready $(QNN_READY)
-	$(WITH_QNN) $(BIN)/python -m pytest -q -n 2 $(TESTS)
+	$(WITH_QNN) $(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
 # The host, and each vendor's basic rewrite, on the older ExecuTorch.
 OLDER := $(foreach part,planning running verification lowering partitioners reproducers,tests/test_$(part).py) \

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
-import os
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import tosa
 from benchmarks.zoo import ZOO, build
 from et_passkit import measure
+from et_passkit.cli.terminal import silenced
 from et_passkit.reporting.tables import format_table
 
 CHIPS = ("ethos-u55-128", "ethos-u85-256")
@@ -43,20 +41,17 @@ def run(name: str, chip: str, stock: bool) -> Result:
     torch.manual_seed(1)
     inputs = [(torch.randn_like(example[0]),) for _ in range(CALIBRATION_INPUTS + TEST_INPUTS)]
     calibration, tests = inputs[:CALIBRATION_INPUTS], inputs[CALIBRATION_INPUTS:]
-    with _silence(), tosa.recording() as graphs:
-        edge, cost = measure(
-            model,
-            example,
-            f"arm:{chip}",
+    with silenced():
+        _, cost = measure(
+            *(model, example, f"arm:{chip}"),
             quantizer="int8",
             calibration=calibration,
+            validation=tests,
             only=[] if stock else None,
         )
-        actual = tosa.run(edge, graphs, tests)
-    with torch.no_grad():
-        sqnr = tosa.sqnr(torch.cat([model(*test) for test in tests]), actual)
-    assert cost.estimate is not None and cost.sram_kib is not None
-    return Result(int(cost.estimate), cost.delegates, cost.cpu_operators, cost.sram_kib, sqnr)
+    assert cost.estimate is not None and cost.sram_kib is not None and cost.sqnr_db is not None
+    counts = cost.delegates, cost.cpu_operators
+    return Result(int(cost.estimate), *counts, cost.sram_kib, cost.sqnr_db)
 
 
 def remembered(folder: Path | None, name: str, chip: str, stock: bool) -> Result:
@@ -110,23 +105,6 @@ def draw(results: dict[str, Pairs], file: Path) -> None:
     figure.supxlabel("Cycles with et-passkit, relative to stock ExecuTorch (Vela's estimates)")
     file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file, metadata={"Date": None})
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """Vela and the reference model print from native code."""
-    sys.stdout.flush()
-    saved = {stream: os.dup(stream) for stream in (1, 2)}
-    with Path(os.devnull).open("w") as nowhere:
-        try:
-            for stream in saved:
-                os.dup2(nowhere.fileno(), stream)
-            yield
-        finally:
-            sys.stdout.flush()
-            for stream, copy in saved.items():
-                os.dup2(copy, stream)
-                os.close(copy)
 
 
 def main() -> None:

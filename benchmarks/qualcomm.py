@@ -10,10 +10,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torchvision
 import transformers
-from executorch.runtime import Runtime
 from torch import Tensor, nn
 
 import et_passkit
@@ -81,16 +79,10 @@ class Result:
 def run(
     model: nn.Module, inputs: tuple[Tensor, ...], target: Any = TARGET, **options: Any
 ) -> Result:
-    """Lower a model, run it on the emulator, and compare it with eager."""
-    edge, cost = et_passkit.measure(model, inputs, target, **options)
-    program = Runtime.get().load_program(edge.to_executorch().buffer)
-    actual = program.load_method("forward").execute(list(inputs))[0].clone()
-    with torch.no_grad():
-        expected = model(*inputs)
-    if actual.shape != expected.shape:
-        raise ValueError(f"The result is {tuple(actual.shape)}, not {tuple(expected.shape)}.")
-    sqnr = 10 * torch.log10(expected.square().sum() / (expected - actual).square().sum())
-    return Result(cost.delegates, cost.cpu_operators, float(sqnr), cost.estimate or 0)
+    """Lower a model, which the cheap check runs on the emulator and compares with float."""
+    _, cost = et_passkit.measure(model, inputs, target, **options)
+    assert cost.sqnr_db is not None
+    return Result(cost.delegates, cost.cpu_operators, cost.sqnr_db, cost.estimate or 0)
 
 
 def main() -> None:

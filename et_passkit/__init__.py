@@ -10,31 +10,45 @@ from typing import TYPE_CHECKING, Any
 
 from et_passkit.api.plan import Plan, plan
 from et_passkit.api.report import Report
-from et_passkit.contracts.errors import PassError, PasskitError, PasskitWarning, VerificationError
+from et_passkit.contracts.errors import (
+    AccuracyError,
+    PassError,
+    PasskitError,
+    PasskitWarning,
+    VerificationError,
+)
 from et_passkit.contracts.hookspecs import hookimpl
 from et_passkit.contracts.spec import Context, PassSpec, Target
 from et_passkit.contracts.step import Step
 from et_passkit.contracts.version import VERSION
+from et_passkit.reporting.accuracy import Accuracy, BackendFault, LayerError, OutputAccuracy
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
 
 if TYPE_CHECKING:
-    from et_passkit.api.lowering import lower, measure
+    from et_passkit.accuracy.simulation import Simulator
+    from et_passkit.api.lowering import lower, measure, simulator
     from et_passkit.api.partitioners import PassesMixin, WithPasses, to_edge_transform_and_lower
     from et_passkit.api.recipes import add_to_recipe
     from et_passkit.api.replaying import replay, shrink
     from et_passkit.search.tuning import Trial, Tuning, tune
-    from et_passkit.toolchain import Estimate, Toolchain
+    from et_passkit.toolchain import Auditor, Estimate, Toolchain
 
 __version__ = VERSION
 __all__ = [
+    "Accuracy",
+    "AccuracyError",
+    "Auditor",
+    "BackendFault",
     "Context",
     "Cost",
     "Estimate",
     "Hunk",
+    "LayerError",
     "Location",
     "NodeView",
     "Observer",
+    "OutputAccuracy",
     "PassError",
     "PassRecord",
     "PassSpec",
@@ -44,6 +58,7 @@ __all__ = [
     "Plan",
     "Remark",
     "Report",
+    "Simulator",
     "Step",
     "Target",
     "Toolchain",
@@ -59,17 +74,19 @@ __all__ = [
     "plan",
     "replay",
     "shrink",
+    "simulator",
     "to_edge_transform_and_lower",
     "tune",
 ]
 
 _LAZY = {
-    "api.lowering": ("lower", "measure"),
+    "accuracy.simulation": ("Simulator",),
+    "api.lowering": ("lower", "measure", "simulator"),
     "api.partitioners": ("PassesMixin", "WithPasses", "to_edge_transform_and_lower"),
     "api.recipes": ("add_to_recipe",),
     "api.replaying": ("replay", "shrink"),
     "search.tuning": ("Trial", "Tuning", "tune"),
-    "toolchain": ("Estimate", "Toolchain"),
+    "toolchain": ("Auditor", "Estimate", "Toolchain"),
 }
 
 

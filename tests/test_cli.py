@@ -259,3 +259,18 @@ def test_a_new_plugin_overwrites_nothing(tmp_path, name, message):
     with pytest.raises(PasskitError, match=message):
         new_plugin(name, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["et-passkit-mine"]
+
+
+def test_lower_validates_and_fails_below_the_minimum(files, tmp_path):
+    np.save(data := tmp_path / "Données de test.npy", np.random.randn(3, 3, 32, 32))
+    pte, report = tmp_path / "out.pte", tmp_path / "out.json"
+    command = ("lower", "nets.py:build", "-t", "xnnpack", "--calibration", data, "-o", pte)
+    command += ("--validation", data, "--report", report)
+    shown = run(*command, "--min-sqnr", 20, "--compare", "--audit", cwd=files).stdout
+    stored, written = Report.from_json(report.read_text()), pte.read_bytes()
+    assert stored.accuracy.batches == 3 and any(record.is_audited for record in stored.passes)
+    for label, cost in (("ours:  ", stored.cost), ("stock: ", stored.stock_cost)):
+        assert f"{label}{cost}" in shown and str(cost).endswith(" dB")
+    refused = run(*command, "--min-sqnr", 90, cwd=files, succeeds=False).stderr
+    assert "below the 90 dB" in refused and pte.read_bytes() == written
+    assert "overwritten" in run(*command, "-o", data, cwd=files, succeeds=False).stderr

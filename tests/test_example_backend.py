@@ -59,3 +59,12 @@ def test_what_the_backend_serialises_agrees_with_eager(lower):
 
 def test_the_example_conforms():
     assert_conforms("example", graphs=4)
+
+
+def test_the_simulator_reaches_the_device_through_the_toolchain():
+    model, (x,) = Case("", lambda m, x: forward(m, x).sin().relu(), parts=PARTS).build()
+    edge, cost = et_passkit.measure(model, (x,), "example")
+    run = et_passkit.simulator(edge)
+    assert (cost.delegates, cost.cpu_operators) == (2, 1) and cost.sqnr_db > 100
+    assert run.ran_on == "the example's NumPy simulator and the ExecuTorch runtime"
+    torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-4)

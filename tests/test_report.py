@@ -192,4 +192,5 @@ def test_version_2_still_opens_whole():
     text = (ROOT / "tests/stored/report-v2.json").read_text()
     opened = Report.from_json(text)
     assert opened.passes[0].caveat == "approximates to 0.05, assumes finite values"
-    assert holds(json.loads(opened.to_json())["passes"], json.loads(text)["passes"])
+    assert opened.accuracy.layers[0].location.line == 7 and opened.passes[-1].is_audited
+    assert holds(json.loads(opened.to_json()), json.loads(text))

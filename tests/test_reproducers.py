@@ -77,6 +77,16 @@ def test_version_1_still_replays():
         et_passkit.replay(folder)
 
 
+def test_version_2_still_opens_whole():
+    """Qualcomm's tests replay it."""
+    folder = ROOT / "tests/stored/reproducer-v2"
+    opened = Reproducer.read(folder)
+    assert (opened.manifest.target, opened.manifest.limit_db) == ("qualcomm:sm8650", 20)
+    assert opened.program.module()(*opened.inputs)[0].shape == (1, 8, 2, 2)
+    with pytest.raises(PasskitError, match="was bisected when it was written"):
+        et_passkit.shrink(folder)
+
+
 def test_a_mended_pass_replays_cleanly(tmp_path, monkeypatch):
     folder = fail(lambda made: made.pre_quant(export(SMALL)), tmp_path)
     monkeypatch.setattr("et_passkit_acme.ReluToTanh.anchors", ())

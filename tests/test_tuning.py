@@ -81,3 +81,20 @@ def test_the_sram_limit_holds():
 def test_a_target_without_an_estimate_cannot_be_tuned():
     with pytest.raises(PasskitError, match="no cost estimate"):
         et_passkit.tune(*MODEL.build(), "core")
+
+
+ROUGH = PLUGIN.replace("torch.tensor(-1.0)", "torch.tensor(-1.01)").replace(
+    "default=False,", "default=False, approximates=0.02,"
+)
+
+
+def test_a_trial_that_loses_accuracy_is_rejected(install):
+    install("rough", ROUGH.replace("acme.", "rough."))
+    model, inputs = Case("", lambda m, x: x.neg().sin()).build()
+    tuning = et_passkit.tune(model, inputs, "rough")
+    (lossy,) = (trial for trial in tuning.trials if "rough.wins" in trial.passes)
+    assert lossy.cost.estimate < tuning.best.cost.estimate and "rejected" in lossy.error
+    assert f"{lossy.cost.sqnr_db:.1f} dB, rejected" in str(tuning)
+    assert "rough.wins" in et_passkit.tune(model, inputs, "rough", min_sqnr_db=15).best.passes
+    with pytest.raises(et_passkit.AccuracyError, match="No plan reaches 201 dB"):
+        et_passkit.tune(model, inputs, "rough", min_sqnr_db=201)

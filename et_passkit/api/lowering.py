@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
 
-import executorch.kernels.quantized  # noqa: F401  to_executorch needs these for q/dq on the CPU.
 import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
 
-from et_passkit.api.partitioners import hooks_paused, own_plan
+from et_passkit.accuracy.simulation import Simulator
+from et_passkit.api.compiling import Compiler, Lowering
+from et_passkit.api.partitioners import own_plan
 from et_passkit.api.plan import Plan
 from et_passkit.api.plan import plan as make_plan
-from et_passkit.api.toolchains import toolchain_of
+from et_passkit.api.validating import Validation
 from et_passkit.contracts.errors import PasskitError, one_line
 from et_passkit.contracts.spec import canonical
-from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import op_name
 from et_passkit.engine.program import Program
 from et_passkit.quantization.calibration import Call, as_call
-from et_passkit.quantization.pt2e import quantize
 from et_passkit.reporting.records import Cost
-from et_passkit.running.stages import our_errors_unwrapped
 
 # What any lowered program has around its delegates, and so is not counted as work left on the CPU.
 _GLUE = ("executorch_call_delegate", "getitem", "quantize", "dequantize", "sym_size")
+# For each result that is still in use, its program as it was lowered, and as the backend got it.
+_results: weakref.WeakKeyDictionary[EdgeProgramManager, tuple[ExportedProgram, ExportedProgram]]
+_results = weakref.WeakKeyDictionary()
 
 
 def lower(
@@ -36,12 +38,16 @@ def lower(
     *,
     quantizer: Any = None,
     calibration: Iterable[Any] | None = None,
+    validation: Iterable[Any] | Literal[False] | None = None,
+    min_sqnr_db: float | None = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    progress: bool | Callable[[str, int, int], None] = True,
     dynamic_shapes: Any = None,
     compile_config: EdgeCompileConfig | None = None,
     generate_etrecord: bool = False,
     **plan_options: Any,
 ) -> EdgeProgramManager:
-    """Export, run the pre-quant passes, quantize, run the edge passes, and partition.
+    """Export, run the pre-quant passes, quantize, run the edge passes, partition, and measure.
 
     Args:
         model: A module, or a program from ``torch.export``. It is not changed.
@@ -50,41 +56,29 @@ def lower(
         target: What `plan` takes, or a `Plan`, whose report then says what happened.
         quantizer: A PT2E quantizer, ``"int8"`` for the vendor's own, or None for float.
         calibration: Batches like ``inputs``. By default the example alone.
+        validation: Batches on which the result is compared with the float model. By default one
+            batch is, as a cheap check. False measures nothing.
+        min_sqnr_db: Raise `AccuracyError` if the worst output is below this.
+        metrics: Your own by name, each ``metric(expected, actual)`` for one batch's outputs.
+        progress: Draw a bar while validating, if stderr is a terminal; or
+            ``progress(label, done, total)``.
         dynamic_shapes: As for ``torch.export.export``.
         compile_config: Replaces the vendor's edge config.
         generate_etrecord: Keep an ETRecord, as ExecuTorch's option of that name does.
         plan_options: The keyword arguments of `plan`.
     """
-    plan = as_plan(target, plan_options)
-    toolchain = toolchain_of(plan)
-    if isinstance(quantizer, str) and canonical(quantizer) != "int8":
-        raise PasskitError(f"quantizer is {quantizer!r}. Give 'int8', a Quantizer or None.")
-    if quantizer is None and calibration is not None:
-        raise PasskitError("calibration has no use without a quantizer. Add quantizer='int8'.")
-    with toolchain.session():
-        quantizer = toolchain.quantizer() if isinstance(quantizer, str) else quantizer
-        program, example = capture(model, inputs, dynamic_shapes)
-        quantized = Program(program).is_quantized
-        if quantized and quantizer is not None:
-            raise PasskitError(
-                "The model is already quantized. Give its float form, or no quantizer."
-            )
-        partitioner = plan.context.partitioner or toolchain.partitioner(
-            quantized or bool(quantizer)
-        )
-
-        flat = pytree.tree_leaves(example)
-        program = plan.pre_quant(program, flat)
-        if quantizer is not None:
-            program = quantize(program, example, quantizer, calibration, dynamic_shapes)
-        with hooks_paused(), our_errors_unwrapped():
-            return toolchain.lower(
-                program,
-                plan.edge_passes(flat),
-                [partitioner] if partitioner else [],
-                compile_config=plan.compile_config(compile_config or toolchain.compile_config()),
-                generate_etrecord=generate_etrecord,
-            )
+    return lowered(
+        *(model, inputs, as_plan(target, plan_options)),
+        quantizer=quantizer,
+        calibration=calibration,
+        validation=validation,
+        min_sqnr_db=min_sqnr_db,
+        metrics=metrics,
+        progress=progress,
+        dynamic_shapes=dynamic_shapes,
+        compile_config=compile_config,
+        generate_etrecord=generate_etrecord,
+    )
 
 
 def measure(
@@ -93,16 +87,69 @@ def measure(
     """`lower`, and what the result costs. With ``only=[]`` this measures the stock flow."""
     own, plan_options = split_options(options)
     plan = as_plan(target, plan_options)
-    edge, estimate = toolchain_of(plan).estimate(
-        functools.partial(lower, model, inputs, plan, **own)
-    )
-    calls = [
-        op_name(n) for n in Program(edge.exported_program()).nodes() if n.op == "call_function"
-    ]
-    counts = calls.count("executorch_call_delegate"), sum(name not in _GLUE for name in calls)
-    figures = (estimate.value, estimate.unit, estimate.sram_kib) if estimate else ()
-    plan.report.cost = Cost(*counts, *figures)
+    edge = lowered(model, inputs, plan, estimates=True, **own)
+    assert plan.report.cost is not None
     return edge, plan.report.cost
+
+
+def simulator(edge: EdgeProgramManager) -> Simulator:
+    """The result of `lower` or `measure`, as a function with the model's own inputs and outputs."""
+    if isinstance(edge, tuple) and edge and isinstance(edge[0], EdgeProgramManager):
+        edge = edge[0]
+    if not isinstance(edge, EdgeProgramManager):
+        raise PasskitError(
+            f"simulator takes what lower returns, not a {type(edge).__name__}. "
+            "Give it the EdgeProgramManager, not the result of its to_executorch."
+        )
+    return Simulator(*_results.get(edge) or (edge.exported_program(), None))
+
+
+def lowered(
+    model: Any,
+    inputs: Any,
+    plan: Plan,
+    *,
+    estimates: bool = False,
+    explains: bool = True,
+    **options: Any,
+) -> EdgeProgramManager:
+    """Every entrance's way through the stages. ``options`` are `lower`'s own."""
+    given = (lower.__kwdefaults__ or {}) | options
+    quantizer, calibration, shapes = (
+        given[k] for k in ("quantizer", "calibration", "dynamic_shapes")
+    )
+    if isinstance(quantizer, str) and canonical(quantizer) != "int8":
+        raise PasskitError(f"quantizer is {quantizer!r}. Give 'int8', a Quantizer or None.")
+    if quantizer is None and calibration is not None:
+        raise PasskitError("calibration has no use without a quantizer. Add quantizer='int8'.")
+    compiler = Compiler(plan, quantizer, given["compile_config"], given["generate_etrecord"])
+    program, example = capture(model, inputs, shapes)
+    validation = Validation(
+        program, example, given["validation"], given["min_sqnr_db"], given["metrics"], explains
+    )
+    report, lowerings = plan.report, list[Lowering]()
+    report.cost, report.accuracy, report.unmeasured = None, None, ""
+
+    def compile_() -> EdgeProgramManager:
+        lowerings.append(compiler.lower(program, example, calibration, shapes))
+        return lowerings[-1].edge
+
+    edge, estimate = compiler.toolchain.estimate(compile_) if estimates else (compile_(), None)
+    _results[edge] = lowerings[-1].snapshots.lowered, lowerings[-1].snapshots.compiled
+    validation.measure(compiler, lowerings[-1], given["progress"])
+    if estimates or validation.is_asked:
+        figures = (estimate.value, estimate.unit, estimate.sram_kib) if estimate else ()
+        sqnr_db = report.accuracy.sqnr_db if report.accuracy else None
+        report.cost = replace(Cost(*_counts(edge), *figures), sqnr_db=sqnr_db)
+    validation.judge(compiler)
+    return edge
+
+
+def _counts(edge: EdgeProgramManager) -> tuple[int, int]:
+    """Of delegates, and of operators on the CPU."""
+    nodes = Program(edge.exported_program()).nodes()
+    calls = [op_name(node) for node in nodes if node.op == "call_function"]
+    return calls.count("executorch_call_delegate"), sum(name not in _GLUE for name in calls)
 
 
 def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

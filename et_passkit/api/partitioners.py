@@ -14,11 +14,13 @@ from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
+from et_passkit.accuracy.simulation import remember_toolchains
 from et_passkit.api.plan import Plan, pipeline_of, plan
 from et_passkit.api.toolchains import as_pass_list, toolchain_for
 from et_passkit.contracts.errors import PasskitWarning
 from et_passkit.contracts.spec import CORE, EDGE_STAGES
 from et_passkit.planning.catalog import UnclaimedPartitionerError
+from et_passkit.running.audit import auditing
 from et_passkit.running.stages import EdgePasses, our_errors_unwrapped
 
 _paused: ContextVar[bool] = ContextVar("paused", default=False)
@@ -126,15 +128,19 @@ def to_edge_transform_and_lower(
     with ExitStack() as sessions:
         for vendor in vendors.values():
             sessions.enter_context(vendor.toolchain.session())
+            sessions.enter_context(auditing(pipeline_of(vendor.plan), vendor.toolchain, None))
             config = vendor.plan.compile_config(config)
         for name, program in methods.items():
             given = as_pass_list(_for_method(transform_passes, name))
             own = [vendors[id(one)] for one in partitioners[name]]
             methods[name], passes[name] = _arranged(program, own, given)
         with hooks_paused(), our_errors_unwrapped():
-            return exir.to_edge_transform_and_lower(
+            edge = exir.to_edge_transform_and_lower(
                 methods, passes, partitioners, constant_methods, config, generate_etrecord
             )
+    for name, own in partitioners.items():
+        remember_toolchains(edge.exported_program(name), [vendors[id(p)].toolchain for p in own])
+    return edge
 
 
 class _Vendor:

@@ -118,6 +118,7 @@ def plan(
     on_failure: Literal["raise", "rollback"] = "raise",
     reproducers: str | PathLike[str] | None = None,
     observers: Iterable[Observer] = (),
+    audit: bool = False,
 ) -> Plan:
     """Find the installed passes for a target, and order them.
 
@@ -131,12 +132,14 @@ def plan(
         on_failure: ``"rollback"`` undoes a failed pass with a warning, and goes on.
         reproducers: A folder in which each failure leaves a reproducer.
         observers: Told about each pass, as `Plan.report` is.
+        audit: In `lower`, also verify each pass that the backend itself runs.
     """
     if on_failure not in ("raise", "rollback"):
         raise PasskitError(f"on_failure is {on_failure!r}. Use 'raise' or 'rollback'.")
     found = catalog(target)
     steps = order(select(found, only, enable, disable, options or {}))
-    return Plan(found, Settings(verify, on_failure, reproducers, tuple(observers)), tuple(steps))
+    settings = Settings(verify, on_failure, reproducers, tuple(observers), audit=audit)
+    return Plan(found, settings, tuple(steps))
 
 
 def pipeline_of(plan: Plan) -> Pipeline:

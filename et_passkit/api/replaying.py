@@ -5,19 +5,36 @@ from __future__ import annotations
 from os import PathLike
 from pathlib import Path
 
+from et_passkit.accuracy.bisection import gap_db
+from et_passkit.api.compiling import Compiler
 from et_passkit.api.plan import Plan, pipeline_of, plan
 from et_passkit.api.report import Report
-from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.errors import AccuracyError, PasskitError
 from et_passkit.running.reproducer import Reproducer
 from et_passkit.running.shrinking import rerun, smallest_failing
 
 
 def replay(folder: str | PathLike[str]) -> Report:
-    """Run a reproducer's pass. Raises its `PassError` again, or reports that it now succeeds."""
+    """Run a reproducer. Raises its `PassError` or `AccuracyError` again, or reports success."""
     reproducer = Reproducer.read(Path(folder))
     recorded = _plan_for(reproducer)
-    rerun(reproducer, pipeline_of(recorded))
+    if reproducer.manifest.limit_db is None:
+        rerun(reproducer, pipeline_of(recorded))
+    else:
+        _rerun_backend(reproducer, reproducer.manifest.limit_db, recorded)
     return recorded.report
+
+
+def _rerun_backend(reproducer: Reproducer, limit_db: float, recorded: Plan) -> None:
+    is_early = reproducer.manifest.stage == "pre_quant"
+    compiler = Compiler(recorded, "int8" if is_early else None)
+    backend = compiler.through_quantizer if is_early else compiler.through_backend
+    if (found := gap_db(reproducer.program, reproducer.inputs, backend)) < limit_db:
+        raise AccuracyError(
+            f"The backend of {recorded.target} still computes this program at {found:.1f} dB "
+            "against PyTorch. Send the reproducer to its vendor.",
+            found,
+        )
 
 
 def shrink(folder: str | PathLike[str], output: str | PathLike[str] | None = None) -> Path:
@@ -27,6 +44,8 @@ def shrink(folder: str | PathLike[str], output: str | PathLike[str] | None = Non
     if destination.exists():
         raise PasskitError(f"{destination} exists already. Remove it, or name another output.")
     whole = Reproducer.read(folder)
+    if whole.manifest.limit_db is not None:
+        raise PasskitError(f"{folder} was bisected when it was written. Use it as it is.")
     smallest = smallest_failing(whole, pipeline_of(_plan_for(whole)))
     if smallest is None:
         raise PasskitError(
@@ -38,7 +57,8 @@ def shrink(folder: str | PathLike[str], output: str | PathLike[str] | None = Non
 def _plan_for(reproducer: Reproducer) -> Plan:
     """The recorded plan, as far as it is installed. Only the pass that failed has to be."""
     target = reproducer.manifest.target
-    offered = plan(target, only=[reproducer.manifest.pass_name])
+    is_of_a_pass = reproducer.manifest.limit_db is None
+    offered = plan(target, only=[reproducer.manifest.pass_name] * is_of_a_pass)
     declared = {step.name: step.spec.options for step in (*offered.steps, *offered.off)}
     options = {
         name: {key: option for key, option in recorded.items() if key in declared[name]}

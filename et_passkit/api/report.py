@@ -6,7 +6,7 @@ from et_passkit.reporting.report import ReportData
 
 
 class Report(ReportData):
-    """What each pass did. ``cost`` and ``stock_cost`` are set where they were measured."""
+    """What each pass did, what the result costs, and how accurate it is."""
 
     def to_html(self, title: str = "") -> str:
         """One self-contained page."""

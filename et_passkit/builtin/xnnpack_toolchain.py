@@ -17,7 +17,8 @@ from executorch.backends.xnnpack.utils.configs import (
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
-from et_passkit.toolchain import Toolchain
+from et_passkit.builtin import xnnpack_audit
+from et_passkit.toolchain import Auditor, Toolchain
 
 
 class Xnnpack(Toolchain):
@@ -34,3 +35,6 @@ class Xnnpack(Toolchain):
         self, program: ExportedProgram, partitioner: Any, supplied: Sequence[Any]
     ) -> list[Any]:
         return [*get_transform_passes(), *supplied]
+
+    def audit(self, auditor: Auditor) -> None:
+        xnnpack_audit.show_passes(auditor)

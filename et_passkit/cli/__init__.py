@@ -86,6 +86,13 @@ def lower(
     calibration: Annotated[
         Path | None, typer.Option(help="Real inputs in a .npy, .npz or .pt. Implies --int8.")
     ] = None,
+    validation: Annotated[
+        Path | None, typer.Option(help="Other real inputs, to measure accuracy on. As above.")
+    ] = None,
+    min_sqnr: Annotated[
+        float | None,
+        typer.Option(metavar="DB", help="Fail, and write no .pte, if an output is below this."),
+    ] = None,
     enable: Enable = None,
     disable: Disable = None,
     tune: Annotated[
@@ -99,8 +106,15 @@ def lower(
         bool, typer.Option("--compare", help="Also lower with no passes, and compare.")
     ] = False,
     verify: Annotated[bool, typer.Option(help="Run the model before and after each pass.")] = True,
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Also verify the backend's own passes.")
+    ] = False,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Undo a failing pass with a warning, and go on.")
+    ] = False,
     reproducers: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where a failing pass leaves a reproducer.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Where a failing pass or backend leaves a reproducer."),
     ] = None,
     verbose: Verbose = False,
 ) -> None:
@@ -115,10 +129,17 @@ def lower(
         report=report,
         int8=int8 or calibration is not None,
         calibration=calibration,
+        validation=validation,
+        min_sqnr=min_sqnr,
         tune=tune or sram_limit is not None,
         sram_limit=sram_limit,
         compare=compare,
-        plan_options=options | {"reproducers": reproducers},
+        plan_options=options
+        | {
+            "audit": audit,
+            "on_failure": "rollback" if rollback else "raise",
+            "reproducers": reproducers,
+        },
     ).run(verbose)
 
 
@@ -132,7 +153,7 @@ def replay(
     ] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run a failed pass again. Exits with 1 while it still fails."""
+    """Run a failed pass or backend again. Exits with 1 while it still fails."""
     from et_passkit.cli import diagnosis
 
     diagnosis.replay(folder, shrink, verbose)

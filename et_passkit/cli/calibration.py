@@ -1,4 +1,4 @@
-"""Read calibration data, and cut it into the batches that a model takes."""
+"""Read calibration or validation data, and cut it into the batches that a model takes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ from et_passkit.quantization.calibration import Call, require_finite
 _FORMATS = "Give a .npy, a .npz, or a .pt that holds only tensors, lists and dictionaries"
 
 
-def load_calibration(path: Path, program: ExportedProgram) -> list[Any]:
+def load_calibration(
+    path: Path, program: ExportedProgram, purpose: str = "calibration"
+) -> list[Any]:
     """Calls for `lower`. Inputs that are no tensors keep the example's values."""
     nodes = Program(program).user_inputs()
     tensors = list(filter(is_tensor, nodes))
@@ -33,7 +35,7 @@ def load_calibration(path: Path, program: ExportedProgram) -> list[Any]:
         if len(set(counts.values())) > 1:
             raise PasskitError(f"the inputs have unlike numbers of batches, {counts}. Trim them.")
     except PasskitError as error:
-        raise PasskitError(f"The calibration data {path} cannot be used: {error}") from error
+        raise PasskitError(f"The {purpose} data {path} cannot be used: {error}") from error
     examples, tree = pytree.tree_flatten(program.example_inputs)
     pairs = list(zip(nodes, examples, strict=True))
     calls = []
@@ -41,7 +43,11 @@ def load_calibration(path: Path, program: ExportedProgram) -> list[Any]:
         flat = [batches[node][index] if node in batches else example for node, example in pairs]
         args, kwargs = pytree.tree_unflatten(flat, tree)
         calls.append(Call(args, kwargs))
-        require_finite(calls[-1], f"batch {index + 1} of {path}", Call(*program.example_inputs))
+        require_finite(
+            calls[-1],
+            f"{purpose.title()} batch {index + 1} of {path}",
+            Call(*program.example_inputs),
+        )
     return calls
 
 
@@ -98,7 +104,7 @@ def _cast(array: torch.Tensor, node: Node) -> torch.Tensor:
         )
     if dtype.is_floating_point and not array.is_floating_point():
         warnings.warn(
-            f"The calibration data for {node.name} is {array.dtype}, and is used without scaling. "
+            f"The data for {node.name} is {array.dtype}, and is used without scaling. "
             "If these are raw pixels, preprocess them as the model expects.",
             PasskitWarning,
             stacklevel=2,

@@ -33,7 +33,7 @@ def replay(folder: Path, shrink: bool, verbose: bool) -> None:
     with working(verbose) as say:
         say("Replaying")
         report = et_passkit.replay(folder)
-    print(f"{report}\nThe pass no longer fails.")
+    print(f"{report}\nThe pass no longer fails." if report.passes else "It no longer fails.")
 
 
 def check(name: str, graphs: int, as_json: bool, verbose: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import et_passkit
-from et_passkit import Observer, PasskitError, PasskitWarning, Report
+from et_passkit import AccuracyError, Observer, PasskitError, PasskitWarning, Report
 from et_passkit.api.plan import pipeline_of
 from et_passkit.cli.models import check_model, files_read, load_model, model_file
 from et_passkit.cli.terminal import Say, working
 from et_passkit.contracts.step import Step
 from et_passkit.reporting.files import is_same_file, require_replaceable, staged
 from et_passkit.reporting.records import PassRecord
+from et_passkit.reporting.report import accuracy_text
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Job:
     report: Path | None
     int8: bool
     calibration: Path | None
+    validation: Path | None
+    min_sqnr: float | None
     tune: bool
     sram_limit: float | None
     compare: bool
@@ -40,21 +44,28 @@ class Job:
                 for path, content in self._files(program, report).items():
                     together.enter_context(staged(path)).write_bytes(content)
         busy = replace(report, passes=[record for record in report.passes if not record.is_idle])
-        print(*filter(None, (trials, busy.passes and busy, _summary(report))), sep="\n\n")
+        details = str(busy) if busy.passes else accuracy_text(report)
+        print(*filter(None, (trials, details, _summary(report))), sep="\n\n")
         print(f"Wrote {' and '.join(map(str, self._outputs))}")
 
     def _check(self) -> None:
         """Everything that can be found wrong without torch."""
         pipeline_of(et_passkit.plan(self.target, **self.plan_options)).catalog.require_toolchain()
         check_model(self.model)
-        if self.calibration and not self.calibration.is_file():
-            raise PasskitError(
-                f"The calibration data {self.calibration} is no file. Check the path."
-            )
+        for purpose, data in self._data.items():
+            if not data.is_file():
+                raise PasskitError(f"The {purpose} data {data} is no file. Check the path.")
+        if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
+            raise PasskitError(f"--min-sqnr is {self.min_sqnr}. Give decibels, such as 20.")
         for path in self._outputs:
             require_replaceable(path)
         reproducers = self.plan_options["reproducers"]
-        self._require_kept([model_file(self.model), self.calibration, reproducers])
+        self._require_kept([model_file(self.model), *self._data.values(), reproducers])
+
+    @property
+    def _data(self) -> dict[str, Path]:
+        files = {"calibration": self.calibration, "validation": self.validation}
+        return {purpose: path for purpose, path in files.items() if path}
 
     @property
     def _outputs(self) -> list[Path]:
@@ -70,6 +81,7 @@ class Job:
             taken.append(path)
 
     def _lower(self, say: Say) -> tuple[bytes, Report, str]:
+        from et_passkit.api.lowering import lowered
         from et_passkit.cli.calibration import load_calibration
 
         say("Loading the model")
@@ -77,9 +89,8 @@ class Job:
             program = load_model(self.model)
         self._require_kept(sources)
         options: dict[str, Any] = {"quantizer": "int8"} if self.int8 else {}
-        if self.calibration:
-            options["calibration"] = load_calibration(self.calibration, program)
-        elif self.int8:
+        options |= {key: load_calibration(path, program, key) for key, path in self._data.items()}
+        if self.int8 and not self.calibration:
             warnings.warn(
                 "Without --calibration, int8 ranges come from the example input alone, and "
                 "accuracy may be poor.",
@@ -91,6 +102,7 @@ class Job:
             tuning = et_passkit.tune(
                 *(program, None, self.target),
                 sram_limit_kib=self.sram_limit,
+                min_sqnr_db=self.min_sqnr,
                 progress=lambda label, done, total: say(f"Trying {label}", done, total),
                 **options | self.plan_options,
             )
@@ -98,10 +110,20 @@ class Job:
             chosen = chosen | {"only": tuning.best.passes, "enable": ()}
         elif self.compare:
             say("Lowering with no passes")
-            stock = et_passkit.measure(program, None, self.target, only=[], **options)[1]
+            bare = et_passkit.plan(self.target, only=[])
+            lowered(program, None, bare, estimates=True, explains=False, progress=say, **options)
+            stock = bare.report.cost
         plan = et_passkit.plan(self.target, **chosen, observers=[_Narrator(say)])
-        edge = et_passkit.measure(program, None, plan, **options)[0]
         plan.report.stock_cost = stock
+        options |= {"min_sqnr_db": self.min_sqnr, "progress": say}
+        try:
+            edge = et_passkit.measure(program, None, plan, **options)[0]
+        except AccuracyError as error:
+            if self.report is None:
+                raise
+            with staged(self.report) as draft:  # It shows where the accuracy went.
+                draft.write_bytes(self._files(b"", plan.report)[self.report])
+            raise AccuracyError(f"{error} See {self.report}.", error.sqnr_db) from error
         say("Serialising")
         return edge.to_executorch().buffer, plan.report, trials
 
@@ -125,8 +147,9 @@ class _Narrator(Observer):
 
 
 def _summary(report: Report) -> str:
+    result = f"{report.accuracy.sqnr_db:.1f} dB" if report.accuracy else "not measured"
     lines = [
-        f"{report.target}: {report.rewrites} rewrites, {report.verdict}",
+        f"{report.target}: {report.rewrites} rewrites, {report.verdict}; the result is {result}",
         f"ours:  {report.cost}",
     ]
     ours, stock = report.cost, report.stock_cost

@@ -40,7 +40,7 @@ def working(verbose: bool, narrates: bool = False) -> Iterator[Say]:
         warnings.simplefilter("always", PasskitWarning)
         screen = stack.enter_context(os.fdopen(os.dup(2), "w"))
         if not verbose:
-            stack.enter_context(_silenced())
+            stack.enter_context(silenced())
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
         bar = Progress(
             *columns,
@@ -71,7 +71,7 @@ def _print_warnings(caught: list[warnings.WarningMessage], verbose: bool) -> Non
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Compilers in native code write to the file descriptors, past ``sys.stdout``."""
     _flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

@@ -28,6 +28,18 @@ class VerificationError(PassError):
     """The first node that differs, where one can be named."""
 
 
+class AccuracyError(PasskitError):
+    """The lowered program is further from the float model than was allowed.
+
+    Attributes:
+        sqnr_db: What it reached. The plan's ``report.accuracy`` has the whole analysis.
+    """
+
+    def __init__(self, message: str, sqnr_db: float | None = None) -> None:
+        super().__init__(message)
+        self.sqnr_db = sqnr_db
+
+
 class PasskitWarning(UserWarning):
     """The work went on, but not in the way that the caller would expect."""
 

@@ -271,3 +271,30 @@ def load_edge(path: Any) -> ExportedProgram:
     )
     admit_operators(program, list(filter(None, map(aten_op, targets))))
     return program
+
+
+def fold_quantized_weights(module: GraphModule) -> None:
+    """The last step of ``convert_pt2e``, which ``fold_quantize=False`` leaves out."""
+    from torchao.quantization.pt2e import quantize_pt2e  # Only a quantizing flow pays for torchao.
+
+    for body in reversed(graph_modules(module)):
+        if body is module or _is_loop_body(body, module):
+            quantize_pt2e.constant_fold(body, quantize_pt2e._quant_node_constraint)
+
+
+def _is_loop_body(body: GraphModule, root: GraphModule) -> bool:
+    """``convert_pt2e`` converts these, and no other graphs inside a graph."""
+    higher_order = torch.ops.higher_order
+    return any(
+        node.target is loop and module.get_submodule(node.args[position].target) is body
+        for module in graph_modules(root)
+        for node in module.graph.nodes
+        for loop, position in ((higher_order.scan, 0), (higher_order.while_loop, 1))
+    )
+
+
+def restore(program: ExportedProgram, earlier: ExportedProgram) -> None:
+    """Make a program what it was, in place: a backend's passes hold on to it and its weights."""
+    program._graph_module, program._graph_signature = earlier.graph_module, earlier.graph_signature
+    program.state_dict.update(earlier.state_dict)
+    program.constants.update(earlier.constants)

@@ -15,6 +15,8 @@ from et_passkit.reporting.records import Location
 _FRAME = re.compile(
     r'File "(?P<file>[^\n]+)", line (?P<line>\d+), in [^\n]*(?:\n {4}(?P<code>.*))?'
 )
+# fx's own code, and the frames that a backend's passes add to the nodes that they make.
+_GENERATED = re.compile(r"^<eval_with_key>|[/\\]executorch[/\\](backends|exir)[/\\](?!.*test)")
 _TORCH = Path(torch.__file__).parent
 
 
@@ -26,12 +28,18 @@ def locate(node: Node) -> Location | None:
     return found
 
 
+def module_call(node: Node) -> tuple[str, str]:
+    """The innermost module: a key that tells its calls apart, and its path."""
+    key, (path, _) = next(reversed((node.meta.get("nn_module_stack") or {"": ("", "")}).items()))
+    return key, path
+
+
 @functools.lru_cache(maxsize=4096)
 def _innermost_user_frame(stack_trace: str) -> Location | None:
     frames = [
         Location(frame["file"], int(frame["line"]), (frame["code"] or "").strip())
         for frame in _FRAME.finditer(stack_trace)
-        if not frame["file"].startswith("<eval_with_key>")
+        if not _GENERATED.search(frame["file"])
     ]
     users = [frame for frame in frames if not _is_torch(frame.file)]
     return next(reversed(users or frames), None)

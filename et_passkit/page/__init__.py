@@ -6,6 +6,7 @@ from collections import Counter
 
 import jinja2
 
+from et_passkit.page.error_plot import plot
 from et_passkit.page.pictures import draw
 from et_passkit.reporting.report import ReportData
 
@@ -25,4 +26,6 @@ def render(report: ReportData, title: str) -> str:
         for record in report.passes
     ]
     template = _ENVIRONMENT.get_template("report.html")
-    return template.render(report=report, title=title or "Report", remarks=remarks, draw=draw)
+    return template.render(
+        report=report, title=title or "Report", remarks=remarks, draw=draw, plot=plot
+    )

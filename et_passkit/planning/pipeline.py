@@ -27,6 +27,7 @@ class Settings:
     reproducers: str | PathLike[str] | None = None
     observers: tuple[Observer, ...] = ()
     ignores_quantization: bool = False
+    audit: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""The calls that a model is calibrated on, checked before an observer sees them."""
+"""The calls that a model is calibrated or validated on, checked before they are used."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
 from typing import Any, NamedTuple
 
 import torch
@@ -20,28 +21,46 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def checked_calls(
+    program: ExportedProgram, example: Call, batches: Iterable[Any], purpose: str = "calibration"
+) -> Iterator[Call]:
+    """``purpose`` is the name of the user's argument."""
+    if isinstance(batches, torch.Tensor):
+        raise PasskitError(f"{purpose} is one tensor. Give a list of batches, such as [tensor].")
+    if isinstance(batches, str | PathLike | Mapping | int | float):
+        raise PasskitError(
+            f"{purpose} is a {type(batches).__name__}. Give a list of batches, each like the "
+            "example inputs."
+        )
+    expected = [value(node) for node in Program(program).user_inputs()]
+    count = 0
+    for count, batch in enumerate(batches, 1):
+        call = in_order_of(example, as_call(batch))
+        if problem := input_mismatch(pytree.tree_leaves(call), expected):
+            raise PasskitError(
+                f"{purpose.title()} batch {count} does not fit the model: {problem}. "
+                "Each batch is a tuple like the example inputs, without labels."
+            )
+        require_finite(call, f"{purpose.title()} batch {count}", example)
+        yield call
+    if not count:
+        raise PasskitError(f"{purpose} is empty. Give some batches, or None to use the example.")
+
+
 def calibration_calls(
     program: ExportedProgram, example: Call, batches: Iterable[Any] | None
 ) -> Iterator[Call]:
     if batches is None:
-        require_finite(example, "batch 1, the example,")
-        yield example
-        return
-    if isinstance(batches, torch.Tensor):
-        raise PasskitError("calibration is one tensor. Give a list of batches, such as [tensor].")
-    expected = [value(node) for node in Program(program).user_inputs()]
-    count = 0
-    for count, batch in enumerate(batches, 1):
-        call = as_call(batch)
-        if problem := input_mismatch(pytree.tree_leaves(call), expected):
-            raise PasskitError(
-                f"Calibration batch {count} does not fit the model: {problem}. "
-                "Each batch is a tuple like the example inputs, without labels."
-            )
-        require_finite(call, f"batch {count}", example)
-        yield call
-    if not count:
-        raise PasskitError("calibration is empty. Give some batches, or None to use the example.")
+        require_finite(example, "Calibration batch 1, the example,")
+        return iter([example])
+    return checked_calls(program, example, batches)
+
+
+def in_order_of(example: Call, call: Call) -> Call:
+    """With its keywords in the example's order, which is that of the program's inputs."""
+    if call.kwargs.keys() != example.kwargs.keys():
+        return call
+    return Call(call.args, {name: call.kwargs[name] for name in example.kwargs})
 
 
 def require_finite(call: Call, name: str, example: Call | None = None) -> None:
@@ -58,7 +77,7 @@ def require_finite(call: Call, name: str, example: Call | None = None) -> None:
         is_mask = not item[finite].any() or (usual is not None and usual.isneginf().any())
         if not (finite | hidden if is_mask else finite).all():
             raise PasskitError(
-                f"Calibration {name} holds NaN or infinity in input {position}, which no scale "
+                f"{name} holds NaN or infinity in input {position}, which no scale "
                 "can cover. Remove or repair that batch."
             )
 

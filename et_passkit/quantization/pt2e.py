@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -19,25 +20,44 @@ from et_passkit.engine.values import dynamic_shapes_of
 from et_passkit.quantization.calibration import Call, calibration_calls
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """A quantized program, and what explaining its error takes.
+
+    Attributes:
+        unfolded: The same graph with its float weights, each behind a quantize of its own.
+        first_batch: The first that it was calibrated on.
+    """
+
+    program: ExportedProgram
+    unfolded: Program
+    first_batch: Call
+
+
 def quantize(
     program: ExportedProgram,
     example: Call,
     quantizer: Any,
     calibration: Iterable[Any] | None,
     dynamic_shapes: Any,
-) -> ExportedProgram:
+) -> Quantized:
     source = Program(program)
     stored = {str(source.state_name(node)): source.stored(node) for node in weight_nodes(source)}
     initial = {name: tensor for name, tensor in stored.items() if name in source.mutated}
-    observed = prepare(program, quantizer)
+    observed, first_batch = prepare(program, quantizer), None
     with torch.no_grad():
-        for args, kwargs in calibration_calls(program, example, calibration):
-            observed(*_copied(args), **_copied(kwargs))
-    converted = convert_pt2e(observed)
+        for call in calibration_calls(program, example, calibration):
+            first_batch = first_batch or _copied(call)
+            observed(*_copied(call.args), **_copied(call.kwargs))
+    assert first_batch is not None
+    converted = convert_pt2e(observed, fold_quantize=False)
     _set_copies(converted, {n: t for n, t in initial.items() if n in _mutated_state(converted)})
+    unfolded = Program(internals.copy_module(converted))
+    internals.fold_quantized_weights(converted)
     if dynamic_shapes is None:
         dynamic_shapes = dynamic_shapes_of(source, pytree.tree_leaves(example))
-    return torch.export.export(converted, *example, dynamic_shapes=dynamic_shapes)
+    exported = torch.export.export(converted, *example, dynamic_shapes=dynamic_shapes)
+    return Quantized(exported, unfolded, first_batch)
 
 
 def prepare(program: ExportedProgram, quantizer: Any) -> torch.fx.GraphModule:

@@ -82,6 +82,7 @@ class PassRecord:
         added: How many more calls of each operator there are; ``removed`` counts the fewer.
         approximates: The relative error that the pass declares, if it changed the program.
         assumes_finite: Likewise, whether it is right only where all values are finite.
+        is_audited: The pass is the backend's own, and was watched by ``audit=True``.
     """
 
     name: str
@@ -98,6 +99,7 @@ class PassRecord:
     remarks: tuple[Remark, ...] = ()
     approximates: float | None = None
     assumes_finite: bool = False
+    is_audited: bool = False
 
     @property
     def changed(self) -> bool:
@@ -122,13 +124,18 @@ class PassRecord:
 
 @dataclass(frozen=True)
 class Cost:
-    """What a lowered model costs. The estimate is the vendor's, and leaves out CPU operators."""
+    """What a lowered model costs. The estimate is the vendor's, and leaves out CPU operators.
+
+    ``sqnr_db`` is the worst output's against the float model. It depends on the inputs that were
+    tried, so two costs are equal without it.
+    """
 
     delegates: int
     cpu_operators: int
     estimate: float | None = None
     unit: str = ""
     sram_kib: float | None = None
+    sqnr_db: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         parts = [f"delegates {self.delegates}", f"CPU operators {self.cpu_operators}"]
@@ -136,4 +143,6 @@ class Cost:
             parts.append(f"{self.estimate:,.0f} {self.unit}")
         if self.sram_kib is not None:
             parts.append(f"{self.sram_kib:,.0f} KiB SRAM")
+        if self.sqnr_db is not None:
+            parts.append(f"{self.sqnr_db:.1f} dB")
         return ", ".join(parts)

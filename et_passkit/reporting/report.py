@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from et_passkit.contracts.errors import PassError
+from et_passkit.reporting.accuracy import Accuracy
 from et_passkit.reporting.formats import Format
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.records import Cost, PassRecord
@@ -17,12 +18,18 @@ _REMARKS_SHOWN = 5  # For each pass, so that a table stays on one screen. The JS
 
 @dataclass
 class ReportData(Observer):
-    """What each pass did. ``cost`` and ``stock_cost`` are set where they were measured."""
+    """What each pass did. The other fields are of the latest lowering, where it measured them.
+
+    Attributes:
+        unmeasured: Why there is no ``accuracy``, if a lowering had a reason.
+    """
 
     target: str = ""
     passes: list[PassRecord] = field(default_factory=list)
     cost: Cost | None = None
     stock_cost: Cost | None = None
+    accuracy: Accuracy | None = None
+    unmeasured: str = ""
 
     def after_pass(self, record: PassRecord) -> None:
         self.passes.append(record)
@@ -32,11 +39,12 @@ class ReportData(Observer):
 
     @property
     def rewrites(self) -> int:
-        return sum(record.rewrites for record in self.passes if record.changed)
+        """Those of the plan's own passes."""
+        return sum(r.rewrites for r in self.passes if r.changed and not r.is_audited)
 
     @property
     def verdict(self) -> str:
-        """The worst verdict of any pass."""
+        """The worst verdict of any pass. What the lowered program computes is in `accuracy`."""
         seen = {record.verdict.status for record in self.passes}
         worst_first = ("failed", "rolled back", "unchecked", "verified")
         return next((status for status in worst_first if status in seen), "unchanged")
@@ -53,7 +61,7 @@ class ReportData(Observer):
             lines += [f"{record.name}: {remark}" for remark in remarks[:_REMARKS_SHOWN]]
             if len(remarks) > _REMARKS_SHOWN:
                 lines.append(f"{record.name}: and {len(remarks) - _REMARKS_SHOWN} more remarks")
-        return "\n".join(lines)
+        return "\n".join([*lines, accuracy_text(self)])
 
     def to_json(self) -> str:
         return _FORMAT.dump(self)
@@ -61,6 +69,11 @@ class ReportData(Observer):
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         return _FORMAT.load(text, cls, required=("target", "passes"))
+
+
+def accuracy_text(report: ReportData) -> str:
+    reason = report.unmeasured or "the verdicts are of the passes alone"
+    return str(report.accuracy or f"accuracy: not measured ({reason})")
 
 
 def _row(record: PassRecord) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
-"""A reproducer folder: all that one pass needs to fail again.
+"""A reproducer folder: all that one pass, or a backend, needs to fail again.
 
 reproducer.json   the format's version, the pass, the plan, the error, the package versions
-program.pt2       the program just before the pass
+program.pt2       the program just before the pass or the backend
 inputs.pt         its inputs, as a flat list
 extras.pt         what the program's format loses: annotations, and the passes' options
 """
@@ -25,9 +25,8 @@ from executorch import exir
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from et_passkit.contracts.errors import PassError, PasskitError, one_line
+from et_passkit.contracts.errors import PasskitError, one_line
 from et_passkit.contracts.spec import Scope, Stage
-from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, internals
 from et_passkit.engine.annotations import annotations_of
 from et_passkit.engine.program import Program
@@ -36,7 +35,7 @@ from et_passkit.planning.pipeline import Pipeline
 from et_passkit.reporting.files import staged
 from et_passkit.reporting.formats import Format
 
-_FORMAT = Format("et-passkit reproducer", 1)
+_FORMAT = Format("et-passkit reproducer", 2)
 _MANIFEST = "reproducer.json"
 # Where release 0.1 kept the public classes that a pickled annotation or option may be of.
 _MOVED_MODULES = {
@@ -48,7 +47,12 @@ _MOVED_MODULES = {
 
 
 class Manifest(msgspec.Struct, rename={"pass_name": "pass"}):
-    """What ``reproducer.json`` holds."""
+    """What ``reproducer.json`` holds.
+
+    Attributes:
+        limit_db: Set if it is the backend that fails, by staying below this SQNR against PyTorch.
+            In the stage ``pre_quant`` that is its quantizer's passes, else its whole lowering.
+    """
 
     target: str
     pass_name: str
@@ -59,6 +63,7 @@ class Manifest(msgspec.Struct, rename={"pass_name": "pass"}):
     plan: list[str]
     error: str
     versions: dict[str, str]
+    limit_db: float | None = None
 
 
 @dataclass(frozen=True)
@@ -72,26 +77,29 @@ class Reproducer:
     def of(
         cls,
         pipeline: Pipeline,
-        step: Step,
+        name: str,
+        stage: Stage,
         program: Program,
         inputs: Sequence[Any],
-        error: PassError,
+        error: str,
+        limit_db: float | None = None,
     ) -> Reproducer:
         packages = ("et-passkit", "executorch", "torch")
         manifest = Manifest(
             target=pipeline.catalog.name,
-            pass_name=step.name,
-            stage=step.stage,
+            pass_name=name,
+            stage=stage,
             scope=program.scope,
             dialect="edge" if program.is_edge else "aten",
             captured_module=program.exported is None,
             plan=[other.name for other in pipeline.steps],
-            error=str(error),
+            error=error,
             versions={
                 "python": platform.python_version(),
                 **{name: importlib_metadata.version(name) for name in packages},
                 **{other.distribution: other.version for other in pipeline.steps},
             },
+            limit_db=limit_db,
         )
         options = {other.name: dict(other.spec.options) for other in pipeline.steps}
         return cls(manifest, program.exported or _export(program, inputs), inputs, options)

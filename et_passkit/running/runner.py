@@ -28,6 +28,14 @@ from et_passkit.verification.verifier import Verifier
 Inputs = Sequence[Any] | None
 
 
+def with_difference(record: PassRecord, difference: Difference, rewrites: int = 0) -> PassRecord:
+    """A pass that does not count its ``rewrites`` has one for each hunk."""
+    added, removed = difference.operator_counts()
+    hunks = tuple(difference.hunks())
+    rewrites = rewrites or max(len(hunks), 1)
+    return replace(record, rewrites=rewrites, added=added, removed=removed, hunks=hunks)
+
+
 class Runner:
     """Takes one program through some of a pipeline's steps. That program is never changed.
 
@@ -84,10 +92,7 @@ class Runner:
 
         if applied.program is not before:
             difference = Difference.between(before, applied.program)
-            added, removed = difference.operator_counts()
-            hunks = tuple(difference.hunks())
-            rewrites = applied.rewrites or max(len(hunks), 1)
-            record = replace(record, rewrites=rewrites, added=added, removed=removed, hunks=hunks)
+            record = with_difference(record, difference, applied.rewrites)
             declared = {key: getattr(step.spec, key) for key in ("approximates", "assumes_finite")}
             record = replace(record, **declared)
             started = time.perf_counter()
@@ -135,7 +140,9 @@ class Runner:
     def _leave_reproducer(self, step: Step, error: PassError) -> None:
         assert self._settings.reproducers is not None
         try:
-            reproducer = Reproducer.of(self._pipeline, step, self._program, self._example, error)
+            reproducer = Reproducer.of(
+                self._pipeline, step.name, step.stage, self._program, self._example, str(error)
+            )
             error.reproducer = reproducer.write_inside(self._settings.reproducers)
             note = f"A reproducer is in {error.reproducer}."
         except Exception as trouble:  # The pass's failure matters more than ours.

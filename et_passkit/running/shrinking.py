@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,27 +34,39 @@ def rerun(reproducer: Reproducer, pipeline: Pipeline) -> None:
     Runner(pipeline, Program(reproducer.subject(), manifest.scope), reproducer.inputs).run(steps)
 
 
+def minimized(nodes: list[Node], fails: Callable[[list[Node]], bool]) -> list[Node]:
+    """Delta debugging: drop ever shorter runs of nodes, as long as the rest still ``fails``."""
+    size = len(nodes)
+    while size > 1:
+        size, start = (size + 1) // 2, 0
+        while start < len(nodes):
+            rest = nodes[:start] + nodes[start + size :]
+            if rest and fails(rest):
+                nodes = rest
+            else:
+                start += size
+    return nodes
+
+
 def smallest_failing(whole: Reproducer, pipeline: Pipeline) -> Reproducer | None:
-    """Delta debugging: drop ever shorter runs of nodes. None if the whole does not fail."""
-    failure, smallest = _failure(whole, pipeline), whole
+    """None if the whole does not fail."""
+    failure, found = _failure(whole, pipeline), [whole]
     if failure is None:
         return None
     program = Program(whole.program)
     values = _values(program, whole)
-    nodes = [node for node in program.graph.nodes if node.op == "call_function" and is_tensor(node)]
-    size = len(nodes)
-    while size > 1:
-        size, start = size // 2, 0
-        while start < len(nodes) and len(nodes) > 1:
-            rest = nodes[:start] + nodes[start + size :]
-            candidate = _part(whole, program, rest, values)
-            again = candidate and _failure(candidate, pipeline)
-            if candidate and again and _kind(again) == _kind(failure):
-                manifest = msgspec.structs.replace(whole.manifest, error=str(again))
-                nodes, smallest = rest, replace(candidate, manifest=manifest)
-            else:
-                start += size
-    return smallest
+
+    def fails(nodes: list[Node]) -> bool:
+        candidate = _part(whole, program, nodes, values)
+        again = candidate and _failure(candidate, pipeline)
+        if not (candidate and again and _kind(again) == _kind(failure)):
+            return False
+        manifest = msgspec.structs.replace(whole.manifest, error=str(again))
+        found.append(replace(candidate, manifest=manifest))
+        return True
+
+    minimized([n for n in program.graph.nodes if n.op == "call_function" and is_tensor(n)], fails)
+    return found[-1]
 
 
 def _failure(reproducer: Reproducer, pipeline: Pipeline) -> PassError | None:
@@ -73,10 +85,10 @@ def _part(
     whole: Reproducer, program: Program, nodes: list[Node], values: Mapping[Node, Any]
 ) -> Reproducer | None:
     try:
-        part, inputs = extract_subgraph(program, set(nodes), values)
+        part = extract_subgraph(program, set(nodes), values)
     except Exception:  # Not every set of nodes is a valid program.
         return None
-    return replace(whole, program=part, inputs=inputs) if nodes else None
+    return replace(whole, program=part.program, inputs=[values[node] for node in part.inputs])
 
 
 def _values(program: Program, reproducer: Reproducer) -> dict[Node, Any]:

@@ -23,7 +23,13 @@ from et_passkit.running.runner import Inputs, Runner
 
 
 class EdgePasses(ExportedProgramPassBase):
-    """Some stages of a plan as one pass, because ``transform`` recompiles after each."""
+    """Some stages of a plan as one pass, because ``transform`` recompiles after each.
+
+    Attributes:
+        snapshots: If given, it gets copies of the program before and after a change.
+    """
+
+    snapshots: list[Program] | None = None
 
     def __init__(self, pipeline: Pipeline, stages: Sequence[Stage], inputs: Inputs = None) -> None:
         self._pipeline = pipeline
@@ -35,6 +41,8 @@ class EdgePasses(ExportedProgramPassBase):
         result = Runner(self._pipeline, given, self._inputs).run(
             self._pipeline.select(self._stages)
         )
+        if self.snapshots is not None and result is not given:
+            self.snapshots[:] = forks.fork(given), forks.fork(result)
         return ExportedProgramPassResult(result.source, result is not given)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import (
@@ -22,12 +22,23 @@ from et_passkit.engine.ops import is_tensor, value
 from et_passkit.engine.program import Program
 
 
-def extract_subgraph(
-    program: Program, chosen: Collection[Node], values: Mapping[Node, Any]
-) -> tuple[ExportedProgram, list[Any]]:
-    """The chosen tensor nodes, and the inputs on which they compute what they did in the whole.
+class Part(NamedTuple):
+    """A program, and the nodes of the whole that its inputs and its outputs stand for."""
 
-    Other tensors that they read become inputs; what the rest read from them becomes outputs.
+    program: ExportedProgram
+    inputs: list[Node]
+    outputs: list[Node]
+
+
+def extract_subgraph(
+    program: Program,
+    chosen: Collection[Node],
+    values: Mapping[Node, Any] | None = None,
+    outputs: Collection[Node] | None = None,
+) -> Part:
+    """The chosen tensor nodes. ``values`` gives the examples, on which they act as in the whole.
+
+    Other tensors that they read become inputs. By default, what the rest read becomes outputs.
     """
     exported = program.exported
     assert exported is not None
@@ -60,6 +71,7 @@ def extract_subgraph(
         if program.outputs().count(node) > written.count(node)
         or any(user not in needed and user.op != "output" for user in node.users)
     ]
+    returned = returned if outputs is None else sorted(outputs)
     graph.output(tuple(twins[node] for node in (*written, *returned)))
 
     def named(node: Node) -> TensorArgument:
@@ -72,7 +84,7 @@ def extract_subgraph(
         [replace(spec, arg=named(node)) for node, spec in write_backs]
         + [OutputSpec(OutputKind.USER_OUTPUT, named(node), None) for node in returned],
     )
-    inputs = [values[node] for node in cut]
+    inputs = [values[node] if values else value(node) for node in cut]
     in_tree, out_tree = map(pytree.tree_structure, ((tuple(inputs), {}), tuple(returned)))
     kept = set(map(program.state_name, weights))
     part = ExportedProgram(
@@ -86,4 +98,4 @@ def extract_subgraph(
         constants={name: tensor for name, tensor in exported.constants.items() if name in kept},
         verifiers=exported.verifiers,
     )
-    return part, inputs
+    return Part(part, cut, returned)

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from executorch.exir import to_edge
-from rich.console import Console
-from rich.progress import Progress
 from torch.export import ExportedProgram
 
-from et_passkit.api.lowering import capture, measure, split_options
+from et_passkit.accuracy.metrics import chance_db
+from et_passkit.api.lowering import capture, lowered, split_options
 from et_passkit.api.plan import Plan, plan
-from et_passkit.contracts.errors import PasskitError, one_line
+from et_passkit.contracts.errors import AccuracyError, PasskitError, one_line
 from et_passkit.contracts.spec import canonical_names
+from et_passkit.reporting.accuracy import Accuracy
+from et_passkit.reporting.progress import reporter
 from et_passkit.reporting.records import Cost
 from et_passkit.reporting.tables import format_table
+
+# What a rewrite may cost against stock, as in the test kit. Half precision reaches about 60 dB, so
+# a difference above that is no loss.
+_ALLOWED_LOSS_DB, _LOSSLESS_DB = 1.0, 60.0
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One lowering. ``cost`` is None if it failed, and ``error`` then says how."""
+    """One lowering. ``cost`` is None if it failed. ``error`` says how, or why it was rejected."""
 
     label: str
     passes: frozenset[str]
@@ -44,7 +48,10 @@ class Tuning:
         return self.trials[0]
 
     def __str__(self) -> str:
-        rows = [("*" * (t is self.best), t.label, t.cost or t.error) for t in self.trials]
+        rows = [
+            ("*" * (t is self.best), t.label, ", ".join(map(str, filter(None, (t.cost, t.error)))))
+            for t in self.trials
+        ]
         return format_table(("", "trial", "cost"), rows)
 
 
@@ -60,16 +67,19 @@ def tune(
     """Lower a model with and without each tunable pass that matches it, and keep the best.
 
     Stock is one of the candidates, and no plan beats it by leaving more operators to the CPU, which
-    the estimate does not count. Only a limit that stock exceeds can make the result slower.
+    the estimate does not count, or by losing accuracy. Only a limit that stock breaks can make the
+    result slower.
 
     Args:
         sram_limit_kib: Reject plans whose estimate needs more SRAM than this.
         progress: Draw a bar if stderr is a terminal; or ``progress(label, done, total)``.
         options: Those of `lower`. Passes named in ``enable`` or ``disable`` are not switched.
+            With ``min_sqnr_db``, a trial must reach that, in place of stock's accuracy.
     """
     lowering, planning = split_options(options)
-    if isinstance(lowering.get("calibration"), Iterator):
-        lowering["calibration"] = list(lowering["calibration"])
+    lowering |= {key: list(item) for key, item in lowering.items() if isinstance(item, Iterator)}
+    lowering["progress"] = False
+    floor = minimum = lowering.get("min_sqnr_db")
     if isinstance(target, Plan):
         raise PasskitError("tune makes the plan itself. Give it a target name or a partitioner.")
     defaults = plan(target, **planning)
@@ -82,12 +92,19 @@ def tune(
         return plan(target, only=passes, **planning | changes)
 
     def attempt(label: str, passes: frozenset[str]) -> Trial:
+        nonlocal floor
+        candidate = plan_of(passes, audit=False)
         try:
-            return Trial(label, passes, measure(model, inputs, plan_of(passes), **lowering)[1])
+            lowered(model, inputs, candidate, estimates=True, explains=False, **lowering)
         except Exception as error:
             if not trials:
                 raise
             return Trial(label, passes, None, one_line(error))
+        if not trials and minimum is None:
+            floor = _floor_db(candidate.report.accuracy)
+        trial = Trial(label, passes, candidate.report.cost)
+        is_short = _shortfall(trial, floor)
+        return replace(trial, error=f"rejected: below {floor:.1f} dB") if is_short else trial
 
     program = capture(model, inputs, lowering.get("dynamic_shapes"))[0]
     fired = functools.cache(
@@ -98,7 +115,7 @@ def tune(
     switches = sorted(n for n in tunable if n in fired(usual | {n}) or n in fired(frozenset({n})))
 
     trials: list[Trial] = []
-    with _reporter(progress) as report:
+    with reporter(progress) as report:
         report("stock", 0, len(switches) + 2)
         trials.append(attempt("stock", frozenset()))
         if trials[0].cost is None or trials[0].cost.estimate is None:
@@ -106,7 +123,7 @@ def tune(
                 f"There is no cost estimate to tune {defaults.target} with. Its plugin gives none, "
                 "or nothing was delegated; an NPU usually needs quantizer='int8'."
             )
-        rank = functools.partial(_rank, stock=trials[0].cost, limit=sram_limit_kib)
+        rank = functools.partial(_rank, stock=trials[0].cost, limit=sram_limit_kib, floor=floor)
         report("defaults", 1, len(switches) + 2)
         trials.append(current := attempt("defaults", usual))
         seen = {fired(usual)}
@@ -122,7 +139,13 @@ def tune(
 
     best = min(trials, key=rank)
     tuning = Tuning(plan_of(best.passes), best, tuple(trials))
-    if rank(best)[0]:
+    if best.cost and _shortfall(best, floor):
+        raise AccuracyError(
+            f"No plan reaches {floor:g} dB; the best has {best.cost.sqnr_db:.1f} dB. Call lower "
+            f"with the same validation to see where the accuracy is lost.\n{tuning}",
+            best.cost.sqnr_db,
+        )
+    if rank(best)[1]:
         raise PasskitError(
             f"No plan fits in {sram_limit_kib:g} KiB of SRAM. Raise the limit, or use a smaller "
             f"model or input.\n{tuning}"
@@ -130,14 +153,25 @@ def tune(
     return tuning
 
 
-def _rank(trial: Trial, stock: Cost, limit: float | None) -> tuple[float, ...]:
-    """Lower is better: first the SRAM beyond the limit, then being worse than stock at all."""
+def _floor_db(stock: Accuracy | None) -> float | None:
+    if stock is None:
+        return None
+    return min(stock.sqnr_db - _ALLOWED_LOSS_DB - chance_db(stock.outputs), _LOSSLESS_DB)
+
+
+def _shortfall(trial: Trial, floor: float | None) -> float:
+    reached = trial.cost.sqnr_db if trial.cost else None
+    return 0.0 if floor is None or reached is None else max(floor - reached, 0.0)
+
+
+def _rank(trial: Trial, stock: Cost, limit: float | None, floor: float | None) -> tuple[float, ...]:
+    """Lower is better: first lost accuracy, then SRAM beyond the limit, then losing to stock."""
     cost = trial.cost
     if cost is None or cost.estimate is None or stock.estimate is None:
         return (float("inf"),)
     over = 0.0 if limit is None else max((cost.sram_kib or 0) - limit, 0)
     worse = cost.estimate > stock.estimate or cost.cpu_operators > stock.cpu_operators
-    return over, worse, cost.cpu_operators, cost.estimate, cost.delegates
+    return _shortfall(trial, floor), over, worse, cost.cpu_operators, cost.estimate, cost.delegates
 
 
 def _fired(candidate: Plan, program: ExportedProgram) -> frozenset[str]:
@@ -148,18 +182,3 @@ def _fired(candidate: Plan, program: ExportedProgram) -> frozenset[str]:
         candidate.transform(to_edge(program))
     changed = {record.name for record in candidate.report.passes if record.changed}
     return frozenset(changed.intersection(step.name for step in tunable))
-
-
-@contextmanager
-def _reporter(progress: Any) -> Iterator[Callable[[str, int, int], None]]:
-    if callable(progress):
-        yield progress
-        return
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, disable=not (progress and console.is_terminal)
-    ) as bar:
-        task = bar.add_task("")
-        yield lambda label, done, total: bar.update(
-            task, description=label, completed=done, total=total
-        )

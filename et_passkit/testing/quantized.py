@@ -7,13 +7,13 @@ scale, as a pool does, can lose every bit of a result that is much smaller than 
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
+from et_passkit.accuracy.metrics import Outputs, worst_db
 from et_passkit.api.plan import Plan
 from et_passkit.api.plan import plan as make_plan
 from et_passkit.api.toolchains import toolchain_of
@@ -82,7 +82,7 @@ def assert_quantizes_like_stock(
         for kind, draw in DISTRIBUTIONS.items():
             batches = _batches(inputs, draw)
             expected = _outputs(copy.deepcopy(model), batches)
-            first, second = (_sqnr_db(expected, _quantized(m, batches)) for m in observed)
+            first, second = (worst_db(expected, _quantized(m, batches)) for m in observed)
             figures[kind] = first, second
     if worse := {kind: pair for kind, pair in figures.items() if not pair[1] >= pair[0] - limit_db}:
         losses = (f"{kind} inputs go from {a:.1f} to {b:.1f} dB" for kind, (a, b) in worse.items())
@@ -99,24 +99,13 @@ def _batches(inputs: Sequence[Any], draw: Draw) -> list[Any]:
     return [pytree.tree_map_only(torch.Tensor, drawn, tuple(inputs)) for _ in range(_BATCHES)]
 
 
-def _outputs(module: Callable[..., Any], batches: list[Any]) -> list[torch.Tensor]:
-    """Each output, with the values of all batches."""
+def _outputs(module: Callable[..., Any], batches: list[Any]) -> Outputs:
     with torch.no_grad():
-        calls = [pytree.tree_leaves(module(*copy.deepcopy(batch))) for batch in batches]
-    return [torch.stack(output).double() for output in zip(*calls, strict=True)]
+        calls = (pytree.tree_leaves(module(*copy.deepcopy(batch))) for batch in batches)
+        return [pytree.tree_map_only(torch.Tensor, torch.clone, outputs) for outputs in calls]
 
 
-def _quantized(observed: torch.fx.GraphModule, batches: list[Any]) -> list[torch.Tensor]:
+def _quantized(observed: torch.fx.GraphModule, batches: list[Any]) -> Outputs:
     calibrated = copy.deepcopy(observed)
     _outputs(calibrated, batches)
     return _outputs(convert_pt2e(calibrated), batches)
-
-
-def _sqnr_db(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> float:
-    """That of the worst output."""
-    pairs = zip(expected, actual, strict=True)
-    ratios = (
-        float(e.square().sum() / (e - a).square().sum()) if not e.equal(a) else math.inf
-        for e, a in pairs
-    )
-    return min(10 * math.log10(ratio) if ratio > 0 else -math.inf for ratio in ratios)

@@ -7,13 +7,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import executorch.kernels.quantized  # noqa: F401  Registers the runtime's quantize kernels.
 import torch
-from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-from executorch.runtime import Runtime
+from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
+from et_passkit.accuracy import execution
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 
@@ -28,15 +26,8 @@ _OUTLIER_RATIO = 8  # The largest of a million normal errors is about seven time
 
 def on_runtime(edge: EdgeProgramManager) -> Callable[..., list[Any]]:
     """Serialise a program and load it. The function gives a list of outputs and keeps state."""
-    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])
-    # to_executorch edits the program that it is called on.
-    program = Runtime.get().load_program(copy.deepcopy(edge).to_executorch(config).buffer)
-    method = program.load_method("forward")
-
-    def call(*inputs: Any, _keep_alive: object = program) -> list[Any]:
-        return _copied(method.execute(pytree.tree_leaves(inputs)))
-
-    return call
+    run = execution.on_runtime(edge.exported_program())
+    return lambda *inputs: run(pytree.tree_leaves(inputs))
 
 
 def assert_same_meaning(

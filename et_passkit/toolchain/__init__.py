@@ -1,5 +1,6 @@
 """What the host needs from a vendor's compiler stack."""
 
+from et_passkit.toolchain.auditing import Auditor
 from et_passkit.toolchain.base import Estimate, Toolchain
 
-__all__ = ["Estimate", "Toolchain"]
+__all__ = ["Auditor", "Estimate", "Toolchain"]

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from executorch import exir
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import Context
+from et_passkit.toolchain.auditing import Auditor
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,13 @@ class Estimate:
 
 
 class Toolchain:
-    """Subclass this and name it in `Target`. As it stands, it lowers to the portable kernels."""
+    """Subclass this and name it in `Target`. As it stands, it lowers to the portable kernels.
+
+    Attributes:
+        simulator: What runs the vendor's delegates on this machine, as reports are to name it.
+    """
+
+    simulator: ClassVar[str] = ""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -84,3 +93,19 @@ class Toolchain:
     ) -> tuple[EdgeProgramManager, Estimate | None]:
         """Call ``lower`` once, and collect what the vendor's compiler says meanwhile."""
         return lower(), None
+
+    def run(
+        self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        """Compute one call of a delegate, in a process of its own that is free to abort.
+
+        Without this method, delegates run on the ExecuTorch runtime if that has their backend.
+        """
+        raise NotImplementedError
+
+    def cannot_run(self, delegate: LoweredBackendModule) -> str | None:
+        """Why `run` cannot take a delegate here, if there is a reason."""
+        return None
+
+    def audit(self, auditor: Auditor) -> None:
+        """Show the backend's own passes to the auditor, for the lowering that is about to begin."""

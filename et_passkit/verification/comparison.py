@@ -29,6 +29,10 @@ class Mismatch(Exception):
         self.node = node
 
 
+class WrongValues(Mismatch):
+    """The program after a pass is well-formed, and computes something else."""
+
+
 @dataclass
 class Comparison:
     """``expected`` is the trace of the old program on the sample."""
@@ -166,10 +170,11 @@ class Comparison:
             )
 
     def _wrong_values(self, description: str, node: Node | None) -> Mismatch:
-        if node is None:
-            return self._mismatch(description, None)
-        first, amount = first_difference(self.change, self.semantics, self.sample, node)
-        return self._mismatch(description, first, "" if first is node else amount)
+        first, amount = node, ""
+        if node is not None:
+            first, amount = first_difference(self.change, self.semantics, self.sample, node)
+        found = self._mismatch(description, first, "" if first is node else amount)
+        return WrongValues(str(found), first)
 
     def _mismatch(self, description: str, node: Node | None, amount: str = "") -> Mismatch:
         text = f"on {self.sample.label}, {description}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from et_passkit.engine.ops import op_name, operand, value
 from et_passkit.engine.program import Program, is_real
 from et_passkit.engine.sizes import Binding, dim_order, evaluate
 from et_passkit.verification.evaluator import Budget, CannotRun, Evaluator, Hook, Semantics
-from et_passkit.verification.samples import Sample
+from et_passkit.verification.samples import EXAMPLE, Sample
 
 # The second call sees the state that the first left, and the third shows whether it accumulates.
 _STATEFUL_CALLS = 3
@@ -67,6 +67,36 @@ def trace(program: Program, semantics: Semantics, sample: Sample, audits: bool =
             found.calls.append(_call(program, evaluator, sample, state))
     found.iterations = budget.spent
     return found
+
+
+class Eager:
+    """A program as a function from flat inputs to flat outputs. It keeps state of its own.
+
+    Attributes:
+        is_random: Whether a call so far drew random numbers.
+        changed_inputs: By position, what the latest call left in the inputs that it changes.
+        changed_state: What it left in the buffers that it changes.
+    """
+
+    def __init__(self, program: Program, semantics: Semantics | None = None) -> None:
+        self._program, self._semantics = program, semantics or Semantics()
+        self._state = _initial_state(program)
+        self.is_random = False
+        self.changed_inputs: dict[int, torch.Tensor] = {}
+        self.changed_state: list[torch.Tensor] = []
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        sample = Sample(EXAMPLE, tuple(inputs), {}).as_declared_by(self._program)
+        budget = Budget(sample.loop_limit, is_generated=False)
+        evaluator = Evaluator(self._program.module, self._semantics, self._state, budget)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            seeded = torch.default_generator.manual_seed(0).get_state()
+            results = _call(self._program, evaluator, sample, self._state)
+            self.is_random |= not torch.equal(seeded, torch.default_generator.get_state())
+        named = [(name.split(" ", 1), result.value) for name, result in results.items()]
+        self.changed_inputs = {int(key): item for (kind, key), item in named if kind == "input"}
+        self.changed_state = [item for (kind, _), item in named if kind == "buffer"]
+        return [item for (kind, _), item in named if kind == "output"]
 
 
 def _initial_state(program: Program) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from et_passkit.engine.program import Program, is_real
 from et_passkit.engine.sizes import Binding, dim_order, evaluate, example_size, is_static
 
 EXAMPLE = "the example"
-_CODES = (torch.int8, torch.uint8, torch.int16, torch.uint16)
+CODES = (torch.int8, torch.uint8, torch.int16, torch.uint16)
 """The types that quantized values have, and that therefore may hold any value."""
 # A few seconds for a small body. A loop that takes more on the example leaves a pass unchecked.
 _ITERATIONS_OF_THE_EXAMPLE = 20_000
@@ -94,7 +94,7 @@ def synthesize(fake: Any, generator: torch.Generator) -> Any:
     if not isinstance(fake, torch.Tensor):
         return fake
     blank = torch.zeros([example_size(size) for size in fake.shape], dtype=fake.dtype)
-    if fake.dtype.is_floating_point or fake.dtype in _CODES:
+    if fake.dtype.is_floating_point or fake.dtype in CODES:
         blank = _draw(blank, blank.shape, 1.0, generator)
     return _laid_out(blank, dim_order(fake))
 
@@ -140,7 +140,7 @@ def _draw(
         low, high = (int(example.min()), int(example.max())) if example.numel() else (0, 0)
         if low == high:
             limits = torch.iinfo(dtype)
-            low, high = (limits.min, limits.max) if dtype in _CODES else (min(low, 0), max(high, 1))
+            low, high = (limits.min, limits.max) if dtype in CODES else (min(low, 0), max(high, 1))
         end = min(high + 1, torch.iinfo(torch.int64).max)
         return torch.randint(low, end, shape, generator=generator).to(dtype)
     if _is_mask(example):
@@ -163,6 +163,13 @@ def _is_mask(example: torch.Tensor) -> bool:
 
 def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype).copy_(tensor)
+
+
+def stored_as(item: Any, fake: Any) -> Any:
+    """A dense copy of a value, in the dim order of the fake that stands for it."""
+    if not (isinstance(item, torch.Tensor) and isinstance(fake, torch.Tensor)):
+        return item
+    return _laid_out(item.detach(), dim_order(fake))
 
 
 def _in_order_of(item: Any, fake: Any) -> Any:

@@ -1,6 +1,11 @@
 """The hooks of the example backend."""
 
-from et_passkit import Context, PassSpec, hookimpl
+from et_passkit import Context, PassSpec, Target, hookimpl
+
+
+@hookimpl
+def declare_target(context: Context) -> Target:
+    return Target(toolchain="et_passkit_example.toolchain:Example")
 
 
 @hookimpl

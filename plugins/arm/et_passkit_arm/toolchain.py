@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
+import torch
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import (
     EthosUQuantizer,
@@ -14,15 +14,17 @@ from executorch.backends.arm.quantizer import (
     get_symmetric_quantization_config,
 )
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
-from et_passkit import Estimate, PasskitError, PasskitWarning, Toolchain
+from et_passkit import Auditor, Estimate, PasskitError, PasskitWarning, Toolchain
+from et_passkit_arm import audit, reference_model
 from et_passkit_arm.vela import Recording, estimate_of
-
-_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 class EthosU(Toolchain):
+    simulator = "the TOSA reference model"
+
     def partitioner(self, quantized: bool) -> EthosUPartitioner:
         spec = self._compile_spec()
         if not quantized:
@@ -52,22 +54,28 @@ class EthosU(Toolchain):
         partitioners: Sequence[Any],
         **options: Any,
     ) -> EdgeProgramManager:
-        if (recording := _recording.get()) is None:
-            return super().lower(program, passes, partitioners, **options)
-        edge = super().lower(program, passes, list(map(recording.watch, partitioners)), **options)
-        recording.finish(edge)
+        with Recording() as recording:
+            watched = list(map(recording.watch, partitioners))
+            edge = super().lower(program, passes, watched, **options)
+            recording.finish(edge)
         return edge
 
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]
     ) -> tuple[EdgeProgramManager, Estimate | None]:
-        with Recording() as recording:
-            token = _recording.set(recording)
-            try:
-                edge = lower()
-            finally:
-                _recording.reset(token)
-        return edge, estimate_of(edge, recording.summaries) if recording.summaries else None
+        edge = lower()
+        return edge, estimate_of(edge)
+
+    def run(
+        self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        return reference_model.run(delegate, inputs)
+
+    def cannot_run(self, delegate: LoweredBackendModule) -> str | None:
+        return reference_model.cannot_run(delegate)
+
+    def audit(self, auditor: Auditor) -> None:
+        audit.show_passes(auditor)
 
     def _compile_spec(self) -> Any:
         if self.context.partitioner is not None:

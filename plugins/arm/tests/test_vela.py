@@ -3,24 +3,22 @@
 import csv
 
 import pytest
-import torch
 import transformers
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner, backend
 from torch import nn
 
-from benchmarks import tosa
 from benchmarks.zoo import ZOO, Apply, build
-from et_passkit import Observer, lower, measure
+from et_passkit import Observer, lower, measure, plan
 
 U55, U65, U85 = "arm:ethos-u55-128", "arm:ethos-u65-256", "arm:ethos-u85-256"
 
 
 def lowered(model, inputs, target, **options):
     """The cost, and the SQNR on the reference model."""
-    with tosa.recording() as graphs:
-        edge, cost = measure(model, inputs, target, quantizer="int8", **options)
-    with torch.no_grad():
-        return cost, tosa.sqnr(model(*inputs), tosa.run(edge, graphs, [inputs]))
+    chosen = plan(target, **options)
+    cost = measure(model, inputs, chosen, quantizer="int8")[1]
+    assert "TOSA reference model" in chosen.report.accuracy.ran_on
+    return cost, cost.sqnr_db
 
 
 @pytest.mark.parametrize("name", ["espcn", "focus", "keyword_spotter"])

@@ -25,7 +25,8 @@ from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_manager import PassManager
 
-from et_passkit import Estimate, PasskitError, Toolchain
+from et_passkit import Auditor, Estimate, PasskitError, Toolchain
+from et_passkit_qualcomm import audit
 from et_passkit_qualcomm.compile_specs import with_info_log
 
 _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
@@ -37,6 +38,8 @@ _STDERR = threading.Lock()
 
 
 class Htp(Toolchain):
+    simulator = "the HTP emulator"  # ExecuTorch's runtime has the backend that loads it.
+
     def partitioner(self, quantized: bool) -> QnnPartitioner:
         options = utils.generate_htp_compiler_spec(use_fp16=not quantized)
         return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(self._soc(), options))
@@ -105,6 +108,9 @@ class Htp(Toolchain):
             edge = lower()
         traffic = [int(count) for line in log for count in _TRAFFIC.findall(line)]
         return edge, Estimate(sum(traffic), "DDR bytes") if traffic else None
+
+    def audit(self, auditor: Auditor) -> None:
+        audit.show_passes(auditor)
 
     def _soc(self) -> QcomChipset:
         if self.context.chip is None:

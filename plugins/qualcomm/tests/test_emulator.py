@@ -14,6 +14,7 @@ from benchmarks.handwritten import HANDWRITTEN, TOKENS
 from benchmarks.zoo import build
 from et_passkit.engine import Program
 from et_passkit.testing import Case, trained
+from support import ROOT
 
 if not os.environ.get("QNN_SDK_ROOT"):
     pytest.skip("no QNN SDK; make test sets one up on x86-64 Linux", allow_module_level=True)
@@ -198,3 +199,72 @@ def test_the_quantizer_does_not_clip_the_callers_mask():
     model, inputs = Case("", lambda m, x: (x + m.mask).softmax(-1), (1, 8, 8), parts=parts).build()
     et_passkit.lower(model, inputs, TARGET, quantizer="int8")
     assert torch.equal(model.mask, parts["mask"]())
+
+
+@pytest.mark.parametrize(
+    ("name", "culprit"),
+    [
+        ("fourth_power_norm", "RecomposeRmsNorm"),
+        ("block_first_space_to_depth", "RecomposePixelUnshuffle"),
+    ],
+)
+@pytest.mark.parametrize("quantizer", [None, "int8"])
+def test_the_audit_names_and_undoes_a_wrong_pass_of_the_backend(name, culprit, quantizer):
+    plan = et_passkit.plan(TARGET, only=[], audit=True, on_failure="rollback")
+    with pytest.warns(et_passkit.PasskitWarning, match=culprit):
+        et_passkit.lower(*build(*HANDWRITTEN[name]), plan, quantizer=quantizer, min_sqnr_db=30)
+    wrong = [r for r in plan.report.passes if r.verdict.status in ("failed", "rolled back")]
+    assert {(r.name, r.verdict.status) for r in wrong} == {(culprit, "rolled back")}
+    assert "HTP emulator" in plan.report.accuracy.ran_on
+
+
+class Miscompiled(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.before = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.Tanh())
+        self.wrong = HANDWRITTEN[name][0]()
+
+    def forward(self, x):
+        return self.wrong(self.before(x) + x).relu() * 2
+
+
+@pytest.mark.parametrize("quantizer", [None, "int8"])
+def test_a_loss_in_the_backend_is_bisected_and_replays(quantizer, tmp_path):
+    built = build(lambda: Miscompiled("block_first_space_to_depth"), (1, 16, 16, 16))
+    plan = et_passkit.plan(TARGET, only=[], reproducers=tmp_path)
+    with pytest.raises(et_passkit.AccuracyError, match=r"in the backend, at zoo\.py:"):
+        et_passkit.lower(*built, plan, quantizer=quantizer, min_sqnr_db=20)
+    fault = plan.report.accuracy.backend_fault
+    assert len(fault.operators) == 3 and "permute" in fault.operators
+    with pytest.raises(et_passkit.AccuracyError, match="still computes"):
+        et_passkit.replay(fault.reproducer)
+
+
+def test_a_pool_that_the_compiler_gets_wrong_is_found_among_quantized_layers():
+    def make():
+        pool = nn.AvgPool2d(3, 2, 1, ceil_mode=True)
+        return nn.Sequential(nn.Conv2d(3, 8, 3), nn.Sigmoid(), pool, nn.Conv2d(8, 8, 1), nn.Tanh())
+
+    plan = et_passkit.plan(TARGET, only=[])
+    with pytest.raises(et_passkit.AccuracyError, match="reproducers="):
+        et_passkit.lower(*build(make, (1, 3, 10, 10)), plan, quantizer="int8", min_sqnr_db=25)
+    found = plan.report.accuracy
+    assert found.lost_in == "backend" and found.stages["quantization"] > 30
+    assert found.backend_fault.operators == ("avg_pool2d",)
+    assert found.backend_fault.location.layer == "2"
+
+
+def test_a_stored_reproducer_of_the_backend_still_replays():
+    with pytest.raises(et_passkit.AccuracyError, match="still computes"):
+        et_passkit.replay(ROOT / "tests/stored/reproducer-v2")
+
+
+def test_the_emulator_runs_while_the_caller_has_its_own_loaded(monkeypatch):
+    """Its threads are gone in a fork, where it would wait for them forever."""
+    monkeypatch.setattr("et_passkit.accuracy.simulation.CALL_SECONDS", 90)
+    model, inputs = build(lambda: nn.Conv2d(16, 64, 3), (1, 16, 64, 64))
+    edge = et_passkit.lower(model, inputs, TARGET, validation=False)
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    method = program.load_method("forward")
+    (expected,) = method.execute(inputs)
+    assert torch.equal(et_passkit.simulator(edge)(*inputs), expected)

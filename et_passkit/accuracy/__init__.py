@@ -1,0 +1,1 @@
+"""Run a lowered program, measure its accuracy, and find where the rest went."""

@@ -1,0 +1,211 @@
+"""Measure a lowered program, and name the stage, the layer or the operators that lost the most."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from et_passkit.accuracy import metrics
+from et_passkit.accuracy.execution import Function
+from et_passkit.accuracy.isolation import ToolError
+from et_passkit.accuracy.layers import rank_layers
+from et_passkit.accuracy.metrics import Metric, Outputs, worst_db
+from et_passkit.accuracy.simulation import Simulator
+from et_passkit.accuracy.sources import rounding_only_at
+from et_passkit.accuracy.work import operations
+from et_passkit.engine.program import Program
+from et_passkit.reporting.accuracy import Accuracy, LossStage
+from et_passkit.reporting.progress import Progress
+from et_passkit.verification.evaluator import CannotRun
+from et_passkit.verification.interpreter import Eager
+from et_passkit.verification.noise import EXACT_DB
+
+# Half precision reaches 60 dB, and a well-behaved int8 model 35 to 45. Above this, no stage is at
+# fault, and nothing is searched for.
+HEALTHY_DB = 40.0
+_CHEAP_OPERATIONS = 2e10  # Some seconds on the slowest simulator.
+# Another simulator takes some seconds to load a model, and up to a gigabyte to hold it.
+_SLOW_SECONDS, _MOST_SIMULATORS = 10, 8
+
+
+class Unmeasurable(Exception):
+    """The float model gives nothing to compare with."""
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    """One model at each stage of a lowering. They share their weights.
+
+    Attributes:
+        compiled: What the backend was given: ``rewritten``, or its quantized form.
+        unfolded: The quantized graph with float weights, if this lowering quantized it.
+        around_edge_passes: The program before and after our edge passes, if they changed it.
+    """
+
+    model: ExportedProgram
+    rewritten: ExportedProgram
+    unfolded: Program | None
+    compiled: ExportedProgram
+    around_edge_passes: Sequence[Program]
+    lowered: ExportedProgram
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A program that a vendor's stage changes by ``gap_db`` on some inputs."""
+
+    program: ExportedProgram
+    inputs: Sequence[Any]
+    gap_db: float
+    is_before_quantization: bool
+
+
+@dataclass
+class Analysis:
+    """Runs the snapshots on the same batches, and compares each with the float model.
+
+    Attributes:
+        is_asked: False for the check that runs unasked, and so must be cheap.
+        crash: What the simulator said if it failed on a batch.
+        suspect: After `measure`, what to bisect if the backend lost more than rounding explains.
+    """
+
+    snapshots: Snapshots
+    batches: Sequence[Sequence[Any]]
+    is_validated: bool
+    is_asked: bool
+    progress: Progress
+    own_metrics: Mapping[str, Metric] = field(default_factory=dict)
+    crash: str = ""
+    suspect: Suspect | None = None
+
+    def measure(self) -> Accuracy:
+        snapshots = self.snapshots
+        try:
+            model = Eager(Program(snapshots.model))
+            expected = self._run(model, "the float model")
+            rewritten = self._run(Eager(Program(snapshots.rewritten)), "the rewritten model")
+            compiled = rewritten
+            if snapshots.unfolded:
+                compiled = self._run(Eager(Program(snapshots.compiled)), "the quantized model")
+        except CannotRun as error:
+            raise Unmeasurable(f"PyTorch cannot run the model: {error}") from error
+        if model.is_random:
+            raise Unmeasurable("the model draws random numbers; is it in training mode?")
+        simulator, actual = self._simulate(compiled)
+
+        tree = snapshots.model.call_spec.out_spec
+        outputs = metrics.compare(expected, actual, tree)
+        stages: dict[LossStage, float] = {"passes": worst_db(expected, rewritten)}
+        if snapshots.unfolded:
+            stages["quantization"] = worst_db(expected, compiled)
+        if simulator.is_simulated:
+            stages["backend"] = worst_db(expected, actual)
+        judged = metrics.judged(outputs)
+        top1 = [o.agreement for o in outputs if o.kind == "logits" and o.agreement is not None]
+        return Accuracy(
+            sqnr_db=min((output.sqnr_db for output in judged), default=EXACT_DB),
+            cosine=min((output.cosine for output in judged), default=1.0),
+            top1_agreement=min(top1, default=None),
+            ran_on=simulator.ran_on,
+            is_simulated=simulator.is_simulated,
+            is_validated=self.is_validated,
+            batches=len(self.batches),
+            stages=stages,
+            lost_in=self._culprit(stages, rewritten, compiled, actual),
+            outputs=tuple(outputs),
+            metrics=metrics.apply_metrics(self.own_metrics, expected, actual, tree),
+        )
+
+    def with_layers(self, accuracy: Accuracy) -> Accuracy:
+        if self.snapshots.unfolded is None:
+            return accuracy
+        layers = rank_layers(self.snapshots.unfolded, self.batches, self.progress)
+        return replace(accuracy, layers=layers)
+
+    def _run(self, function: Function, what: str) -> list[list[Any]]:
+        outputs = []
+        for done, batch in enumerate(self.batches):
+            self.progress(f"Running {what}", done, len(self.batches))
+            outputs.append(function(batch))
+        return outputs
+
+    def _simulate(self, compiled: Outputs) -> tuple[Simulator, Outputs]:
+        snapshots, skipped = self.snapshots, ""
+        if not self.is_asked:
+            is_large = operations(Program(snapshots.model), self.batches[0]) > _CHEAP_OPERATIONS
+            skipped = "the model is too large to simulate unasked" * is_large
+        with Simulator(snapshots.lowered, snapshots.compiled, skipped) as simulator:
+            if not simulator.is_simulated:
+                return simulator, compiled
+            try:
+                return simulator, self._run_on(simulator)
+            except ToolError as error:
+                self.crash = str(error)
+        return Simulator(snapshots.lowered, snapshots.compiled, "the simulator failed"), compiled
+
+    def _run_on(self, simulator: Simulator) -> list[list[Any]]:
+        """A simulator uses one core. If it is slow and keeps no state, others share the batches."""
+        label, total, started = "Running the lowered program", len(self.batches), time.monotonic()
+        self.progress(label, 0, total)
+        outputs = [simulator.run(self.batches[0])[1]]
+        is_slow = (time.monotonic() - started) * (total - 1) > _SLOW_SECONDS
+        is_shared = is_slow and not Program(self.snapshots.lowered).mutated
+        count = min(os.cpu_count() or 1, _MOST_SIMULATORS, total - 1) if is_shared else 1
+        with ExitStack() as stack:
+            threads = ThreadPoolExecutor(count)
+            stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+            others = (Simulator(self.snapshots.lowered, None) for _ in range(count - 1))
+            simulators = itertools.cycle([simulator, *map(stack.enter_context, others)])
+            for _, found in threads.map(Simulator.run, simulators, self.batches[1:]):
+                self.progress(label, len(outputs), total)
+                outputs.append(found)
+        return outputs
+
+    def _culprit(
+        self,
+        stages: Mapping[LossStage, float],
+        rewritten: Outputs,
+        compiled: Outputs,
+        actual: Outputs,
+    ) -> LossStage:
+        """The stage that adds the most noise, unless that came from passes which ran inside it."""
+        noise = [0.0, *(10 ** (-figure / 10) for figure in stages.values())]
+        added = dict(zip(stages, (b - a for a, b in itertools.pairwise(noise)), strict=True))
+        stage, snapshots = max(added, key=added.__getitem__), self.snapshots
+        if stage == "passes" or stages[stage] > HEALTHY_DB:
+            return stage
+
+        def explains(before: Outputs, after: Outputs) -> bool:
+            return 10 ** (-worst_db(before, after) / 10) > added[stage] / 2
+
+        if stage == "quantization":
+            assert snapshots.unfolded is not None
+            unrounded = Eager(snapshots.unfolded, rounding_only_at(snapshots.unfolded, ()))
+            prepared = self._run(unrounded, "the quantizer's float graph")
+            if not explains(rewritten, prepared):
+                return stage
+            self.suspect = self._suspect(snapshots.rewritten, rewritten, prepared, True)
+            return "backend"
+        try:
+            around = [self._run(Eager(p), "the edge program") for p in snapshots.around_edge_passes]
+            if around and explains(*around):
+                return "passes"
+        except CannotRun:  # A pass has made an operator that only the backend has.
+            pass
+        self.suspect = self._suspect(snapshots.compiled, compiled, actual, False)
+        return stage
+
+    def _suspect(
+        self, program: ExportedProgram, before: Outputs, after: Outputs, is_early: bool
+    ) -> Suspect:
+        gaps = [worst_db([old], [new]) for old, new in zip(before, after, strict=True)]
+        return Suspect(program, self.batches[gaps.index(min(gaps))], min(gaps), is_early)

@@ -1,0 +1,74 @@
+"""Run a ``.pte`` on the ExecuTorch runtime, in this process or in a new interpreter.
+
+This file is also that interpreter's script. It imports nothing of ours, so as to start quickly.
+"""
+
+from __future__ import annotations
+
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+import executorch.kernels.quantized  # noqa: F401  Registers the runtime's quantize kernels.
+import torch
+from executorch.runtime import Runtime
+
+Method = Callable[[Sequence[Any]], list[Any]]
+
+
+def load(pte: bytes) -> Method:
+    program = Runtime.get().load_program(pte)
+    method = program.load_method("forward")
+
+    def call(inputs: Sequence[Any], _keep_alive: object = program) -> list[Any]:
+        return [y.clone() if isinstance(y, torch.Tensor) else y for y in method.execute(inputs)]
+
+    return call
+
+
+def load_afresh(serialise: Callable[[], bytes]) -> Method:
+    """For a fork, whose parent may have started an emulator's threads: it would wait for them."""
+    ours, theirs = Pipe()
+    command = [sys.executable, "-P", __file__, str(theirs.fileno())]
+    process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    theirs.close()
+
+    def ask(request: Any) -> Any:
+        try:
+            ours.send_bytes(pickle.dumps(request))
+            answer = pickle.loads(ours.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise ProcessDied(process.wait()) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    ask(serialise())
+    return ask
+
+
+class ProcessDied(BaseException):
+    """The new interpreter ended with this exit code. No handler of errors is to hide that."""
+
+
+def _serve(pipe: Connection) -> None:
+    method = None
+    while True:
+        request = pickle.loads(pipe.recv_bytes())
+        answer: Any = None
+        try:
+            if method is None:
+                method = load(request)
+            else:
+                answer = method(request)
+        except Exception as error:
+            answer = RuntimeError(str(error))
+        pipe.send_bytes(pickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

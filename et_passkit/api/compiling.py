@@ -1,0 +1,128 @@
+"""The stages of a lowering, in order. Each takes a program, and leaves it as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import executorch.kernels.quantized  # noqa: F401  to_executorch needs these for q/dq on the CPU.
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from torch.export import ExportedProgram
+
+from et_passkit.accuracy.analysis import Snapshots
+from et_passkit.accuracy.execution import Function
+from et_passkit.accuracy.simulation import Simulator, remember_toolchains
+from et_passkit.accuracy.sources import rounding_only_at
+from et_passkit.api.partitioners import hooks_paused
+from et_passkit.api.plan import Plan, pipeline_of
+from et_passkit.api.toolchains import toolchain_of
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.spec import EDGE_STAGES
+from et_passkit.engine import forks
+from et_passkit.engine.internals import pytree
+from et_passkit.engine.program import Program
+from et_passkit.planning.pipeline import Pipeline, Settings
+from et_passkit.quantization.calibration import Call
+from et_passkit.quantization.pt2e import quantize
+from et_passkit.running import stages
+from et_passkit.running.audit import auditing
+from et_passkit.verification.interpreter import Eager
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """``typical`` is a call of the kind that the program was made for."""
+
+    edge: EdgeProgramManager
+    snapshots: Snapshots
+    typical: Call
+
+
+class Compiler:
+    """A plan, a vendor's toolchain, and the user's choices for one lowering."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        quantizer: Any = None,
+        compile_config: EdgeCompileConfig | None = None,
+        generate_etrecord: bool = False,
+    ) -> None:
+        self.plan, self.toolchain = plan, toolchain_of(plan)
+        self._quantizer, self._config = quantizer, compile_config
+        self._generate_etrecord = generate_etrecord
+
+    def lower(
+        self,
+        model: ExportedProgram,
+        example: Call,
+        calibration: Iterable[Any] | None,
+        dynamic_shapes: Any,
+    ) -> Lowering:
+        if Program(model).is_quantized and self._quantizer is not None:
+            raise PasskitError(
+                "The model is already quantized. Give its float form, or no quantizer."
+            )
+        pipeline, flat = pipeline_of(self.plan), pytree.tree_leaves(example)
+        with self.toolchain.session(), auditing(pipeline, self.toolchain, flat):
+            quantizer = self._new_quantizer()
+            partitioner = self._partitioner(Program(model).is_quantized or quantizer is not None)
+            compiled = rewritten = self.plan.pre_quant(model, flat)
+            unfolded, typical = None, example
+            if quantizer is not None:
+                found = quantize(rewritten, example, quantizer, calibration, dynamic_shapes)
+                compiled, unfolded, typical = found.program, found.unfolded, found.first_batch
+            edge, around = self._to_backend(pipeline, compiled, flat, partitioner)
+        lowered = _copy(edge.exported_program())  # to_executorch will edit the user's.
+        snapshots = Snapshots(model, rewritten, unfolded, compiled, around, lowered)
+        return Lowering(edge, snapshots, typical)
+
+    def through_backend(self, program: ExportedProgram) -> Function:
+        """What the edge passes and the backend make of a part of a model, unreported."""
+        quiet = replace(pipeline_of(self.plan), settings=Settings(verify=False))
+        with self.toolchain.session():
+            partitioner = self._partitioner(Program(program).is_quantized)
+            edge, _ = self._to_backend(quiet, program, None, partitioner)
+        simulator = Simulator(edge.exported_program(), None)
+        return lambda inputs: simulator.run(inputs)[1]
+
+    def through_quantizer(self, program: ExportedProgram) -> Function:
+        """What the quantizer's own passes make of a part of a model, with nothing rounded."""
+        with self.toolchain.session():
+            example = Call(*program.example_inputs)
+            unfolded = quantize(program, example, self._new_quantizer(), None, None).unfolded
+        return Eager(unfolded, rounding_only_at(unfolded, ()))
+
+    def _new_quantizer(self) -> Any:
+        return self.toolchain.quantizer() if isinstance(self._quantizer, str) else self._quantizer
+
+    def _partitioner(self, quantized: bool) -> Any:
+        return self.plan.context.partitioner or self.toolchain.partitioner(quantized)
+
+    def _to_backend(
+        self,
+        pipeline: Pipeline,
+        program: ExportedProgram,
+        inputs: Sequence[Any] | None,
+        partitioner: Any,
+    ) -> tuple[EdgeProgramManager, list[Program]]:
+        passes = stages.EdgePasses(pipeline, EDGE_STAGES, inputs)
+        passes.snapshots = []
+        config = self.plan.compile_config(self._config or self.toolchain.compile_config())
+        with hooks_paused(), stages.our_errors_unwrapped():
+            edge = self.toolchain.lower(
+                _copy(program),
+                [passes],
+                [partitioner] if partitioner else [],
+                compile_config=config,
+                generate_etrecord=self._generate_etrecord,
+            )
+        remember_toolchains(edge.exported_program(), [self.toolchain])
+        return edge, passes.snapshots
+
+
+def _copy(program: ExportedProgram) -> ExportedProgram:
+    twin = forks.fork(Program(program))
+    forks.generate_code(twin)
+    return twin.source

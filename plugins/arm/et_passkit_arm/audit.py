@@ -1,0 +1,40 @@
+"""Show the auditor the passes of ExecuTorch's Arm backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from executorch.backends.arm._passes import arm_pass_manager
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from et_passkit import Auditor
+from et_passkit.engine import Program
+from et_passkit_arm import dialect
+
+
+def show_passes(auditor: Auditor) -> None:
+    def watched(passes: Sequence[Any], module: GraphModule) -> list[Any]:
+        # All that follows partitioning lowers to TOSA, and the serialiser takes nothing else.
+        program = Program(module)
+        return auditor.interleave(
+            passes,
+            "post_quant" if program.is_edge or program.is_quantized else "pre_quant",
+            "delegate" if program.is_edge else "program",
+            can_roll_back=not program.is_edge,
+            kernel=dialect.kernel if program.is_edge else None,
+        )
+
+    def on_program(
+        run: Callable[..., Any], manager: Any, program: ExportedProgram, module: GraphModule
+    ) -> Any:
+        if module is program.graph_module:  # A branch gets a manager of modules, as below.
+            manager.passes = watched(manager.passes, module)
+        return run(manager, program, module)
+
+    def on_module(manager_of: Callable[..., Any], passes: Sequence[Any]) -> Any:
+        return lambda module: manager_of(watched(passes, module))(module)
+
+    auditor.intercept(arm_pass_manager.ArmPassManager, "_transform", on_program)
+    auditor.intercept(arm_pass_manager, "GraphModulePassManager", on_module)
