@@ -67,6 +67,9 @@ def test_calibration_changes_neither_the_model_nor_the_data_nor_the_initial_stat
     assert snapshot(model) == before
     assert torch.equal(inputs[0], data[0])
     assert edge.exported_program().state_dict["count"] == 0
+    run = et_passkit.simulator(edge)
+    first, second = (run(data[0].clone()) for _ in range(2))
+    assert (second - first).mean() == pytest.approx(1, abs=0.1), "the count became a constant"
 
 
 def test_keyword_inputs():

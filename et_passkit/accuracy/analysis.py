@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,8 @@ from et_passkit.verification.noise import EXACT_DB
 
 # Half precision reaches 60 dB, and a well-behaved int8 model 35 to 45. Above this, no stage is at
 # fault, and nothing is searched for.
-HEALTHY_DB = 40.0
+_HEALTHY_DB = 40.0
+_ROUNDING_DB = 30.0  # A sound backend may be this far from the fake-quantized graph.
 _CHEAP_OPERATIONS = 2e10  # Some seconds on the slowest simulator.
 # Another simulator takes some seconds to load a model, and up to a gigabyte to hold it.
 _SLOW_SECONDS, _MOST_SIMULATORS = 10, 8
@@ -120,7 +122,7 @@ class Analysis:
             is_validated=self.is_validated,
             batches=len(self.batches),
             stages=stages,
-            lost_in=self._culprit(stages, rewritten, compiled, actual),
+            lost_in=self._culprit(stages, metrics.chance_db(outputs), rewritten, compiled, actual),
             outputs=tuple(outputs),
             metrics=metrics.apply_metrics(self.own_metrics, expected, actual, tree),
         )
@@ -173,6 +175,7 @@ class Analysis:
     def _culprit(
         self,
         stages: Mapping[LossStage, float],
+        chance_db: float,
         rewritten: Outputs,
         compiled: Outputs,
         actual: Outputs,
@@ -180,8 +183,11 @@ class Analysis:
         """The stage that adds the most noise, unless that came from passes which ran inside it."""
         noise = [0.0, *(10 ** (-figure / 10) for figure in stages.values())]
         added = dict(zip(stages, (b - a for a, b in itertools.pairwise(noise)), strict=True))
+        # Where quantization has left much noise, another rounding alone may double it.
+        if stages.get("quantization", math.inf) - stages.get("backend", -math.inf) < chance_db:
+            del added["backend"]
         stage, snapshots = max(added, key=added.__getitem__), self.snapshots
-        if stage == "passes" or stages[stage] > HEALTHY_DB:
+        if stage == "passes" or stages[stage] > _HEALTHY_DB:
             return stage
 
         def explains(before: Outputs, after: Outputs) -> bool:
@@ -201,7 +207,8 @@ class Analysis:
                 return "passes"
         except CannotRun:  # A pass has made an operator that only the backend has.
             pass
-        self.suspect = self._suspect(snapshots.compiled, compiled, actual, False)
+        suspect = self._suspect(snapshots.compiled, compiled, actual, False)
+        self.suspect = suspect if suspect.gap_db < _ROUNDING_DB else None
         return stage
 
     def _suspect(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal
 
+import torch
 from torch.export import ExportedProgram
 
 from et_passkit.accuracy.analysis import Analysis, Suspect, Unmeasurable
@@ -23,6 +25,7 @@ from et_passkit.quantization.calibration import Call, checked_calls
 from et_passkit.reporting.accuracy import Accuracy, BackendFault
 from et_passkit.reporting.progress import Progress, reporter
 from et_passkit.running.reproducer import Reproducer
+from et_passkit.verification.evaluator import CannotRun
 
 _ADVICE = {
     "passes": "Turn verification on, or find the pass in the report and disable it.",
@@ -62,7 +65,9 @@ class Validation:
         self._metrics = checked_metrics(metrics)
         self._calls: list[Call] = []
         if batches is not None and batches is not False:
-            self._calls += checked_calls(program, example, batches, "validation")
+            # Copied, because a loader may fill the same tensor again for its next batch.
+            calls = checked_calls(program, example, batches, "validation")
+            self._calls += (pytree.tree_map_only(torch.Tensor, torch.clone, c) for c in calls)
         self.is_asked = bool(self._calls or self._metrics) or min_sqnr_db is not None
 
     def measure(self, compiler: Compiler, lowering: Lowering, progress: bool | Progress) -> None:
@@ -81,9 +86,15 @@ class Validation:
             except Unmeasurable as error:
                 report.unmeasured = str(error)
                 return
+            except Exception as error:
+                if self.is_asked:
+                    raise
+                report.unmeasured = describe(error)  # Unasked, it must not cost a lowering.
+                return
             is_poor = accuracy.is_ruined or self._is_missed(accuracy)
             if self._explains and (self._calls or is_poor):
-                accuracy = analysis.with_layers(accuracy)
+                with contextlib.suppress(CannotRun):  # Rounding one layer alone may break an index.
+                    accuracy = analysis.with_layers(accuracy)
             folder = pipeline_of(compiler.plan).settings.reproducers
             if self._explains and analysis.suspect and (self.is_asked or folder is not None):
                 accuracy = replace(accuracy, backend_fault=_fault(compiler, analysis.suspect, tell))

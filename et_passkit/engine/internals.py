@@ -273,13 +273,15 @@ def load_edge(path: Any) -> ExportedProgram:
     return program
 
 
-def fold_quantized_weights(module: GraphModule) -> None:
+def fold_quantized_weights(module: GraphModule, kept: Collection[Node]) -> None:
     """The last step of ``convert_pt2e``, which ``fold_quantize=False`` leaves out."""
     from torchao.quantization.pt2e import quantize_pt2e  # Only a quantizing flow pays for torchao.
 
     for body in reversed(graph_modules(module)):
         if body is module or _is_loop_body(body, module):
-            quantize_pt2e.constant_fold(body, quantize_pt2e._quant_node_constraint)
+            quantize_pt2e.constant_fold(
+                body, lambda node: node not in kept and quantize_pt2e._quant_node_constraint(node)
+            )
 
 
 def _is_loop_body(body: GraphModule, root: GraphModule) -> bool:

@@ -15,7 +15,7 @@ from et_passkit.reporting.records import Location
 _FRAME = re.compile(
     r'File "(?P<file>[^\n]+)", line (?P<line>\d+), in [^\n]*(?:\n {4}(?P<code>.*))?'
 )
-# fx's own code, and the frames that a backend's passes add to the nodes that they make.
+# fx's own code, and the frames that a backend's passes add to their nodes. Its tests hold models.
 _GENERATED = re.compile(r"^<eval_with_key>|[/\\]executorch[/\\](backends|exir)[/\\](?!.*test)")
 _TORCH = Path(torch.__file__).parent
 

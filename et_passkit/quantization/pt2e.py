@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -51,9 +51,11 @@ def quantize(
             observed(*_copied(call.args), **_copied(call.kwargs))
     assert first_batch is not None
     converted = convert_pt2e(observed, fold_quantize=False)
-    _set_copies(converted, {n: t for n, t in initial.items() if n in _mutated_state(converted)})
     unfolded = Program(internals.copy_module(converted))
-    internals.fold_quantized_weights(converted)
+    state = {name: tensor for name, tensor in initial.items() if name in _mutated_state(converted)}
+    internals.fold_quantized_weights(converted, _computed_from(state, converted))
+    for module in (unfolded.module, converted):  # Last, because folding runs in-place operators.
+        _set_copies(module, state)
     if dynamic_shapes is None:
         dynamic_shapes = dynamic_shapes_of(source, pytree.tree_leaves(example))
     exported = torch.export.export(converted, *example, dynamic_shapes=dynamic_shapes)
@@ -75,6 +77,15 @@ def prepare(program: ExportedProgram, quantizer: Any) -> torch.fx.GraphModule:
 def _mutated_state(module: torch.fx.GraphModule) -> frozenset[str]:
     program = Program(module)
     return program.mutated - {node.name for node in program.user_inputs()}
+
+
+def _computed_from(state: Collection[str], module: torch.fx.GraphModule) -> set[torch.fx.Node]:
+    """torchao takes every buffer for a constant, and would freeze these at their present values."""
+    found = {node for node in module.graph.find_nodes(op="get_attr") if node.target in state}
+    for node in module.graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _set_copies(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:

@@ -89,6 +89,7 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
         rule(
             "expand_softmax:ExpandSoftmax",
             "Take a softmax's maximum with a pool",
+            assumes_finite=True,  # Attention gives zeros, not NaN, for a row of minus infinity.
             after=["core.hoist_slices"],
         ),
         rule(

@@ -143,7 +143,7 @@ def test_the_backend_goes_wrong_without_the_guard(fault):
     assert_whole_and_right(model, inputs, quantizer=quantizer)
     name = guard if "." in guard else f"qualcomm.{guard}"
     with pytest.raises(Exception, match=symptom):
-        assert_whole_and_right(model, inputs, quantizer=quantizer, disable=[name])
+        assert_whole_and_right(model, inputs, quantizer=quantizer, disable=[name], validation=False)
 
 
 def test_norms_and_odd_channel_orders_stay_in_one_delegate():
