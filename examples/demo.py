@@ -1,5 +1,7 @@
 """The main job, on a small built-in model. ``make demo`` runs this."""
 
+import dataclasses
+
 import torch
 from executorch.exir import to_edge
 from executorch.runtime import Runtime
@@ -36,7 +38,7 @@ def build() -> tuple[nn.Module, tuple[torch.Tensor]]:
 
 def show(title: str, plan: et_passkit.Plan) -> None:
     changed = [record for record in plan.report.passes if record.changed]
-    print(f"\n== {title}\n{et_passkit.Report(plan.target, changed)}")
+    print(f"\n== {title}\n{dataclasses.replace(plan.report, passes=changed)}")
 
 
 def main() -> None:

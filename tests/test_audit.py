@@ -13,7 +13,7 @@ from torch import nn
 import et_passkit
 from et_passkit import PasskitWarning, VerificationError, lower
 from et_passkit.engine import Program
-from et_passkit.running.interception import intercepted
+from et_passkit.toolchain.interception import intercepted
 from et_passkit.verification.comparison import Mismatch
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.lockstep import compare_in_lockstep

@@ -9,7 +9,7 @@ from collections import namedtuple
 import pytest
 import torch
 from executorch import exir
-from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner, backend
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from torch import nn
 
@@ -151,6 +151,14 @@ def test_the_result_of_the_drop_in_runs_too(convolution):
     assert "TOSA" in run.ran_on and sqnr_db(model(x), run(x)) > 30
     with pytest.raises(PasskitError, match="nothing here runs EthosUBackend"):
         simulator(exir.to_edge_transform_and_lower(program, partitioner=partitioner))
+
+
+def test_vela_is_called_once_and_as_without_us(convolution, monkeypatch):
+    calls, vela = [], backend.vela_compile
+    monkeypatch.setattr(backend, "vela_compile", lambda *a, **k: calls.append(k) or vela(*a, **k))
+    model, x, _ = convolution
+    lower(model, (x,), U55, quantizer="int8")
+    assert [call["intermediate_path"] for call in calls] == [None]
 
 
 def test_without_the_emulator_the_quantized_graph_runs_and_says_so(convolution, monkeypatch):

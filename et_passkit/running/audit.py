@@ -32,9 +32,9 @@ from et_passkit.engine.program import Program
 from et_passkit.planning.pipeline import Pipeline
 from et_passkit.reporting.records import PassRecord, Verdict
 from et_passkit.running.checkpoints import ModuleCheckpoint, ProgramCheckpoint
-from et_passkit.running.interception import intercepted
 from et_passkit.running.runner import Inputs, with_difference
 from et_passkit.toolchain import Toolchain
+from et_passkit.toolchain.interception import intercepted
 from et_passkit.verification.change import Change
 from et_passkit.verification.comparison import Mismatch, WrongValues
 from et_passkit.verification.dynamic_sizes import DynamicSizes

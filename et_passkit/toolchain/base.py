@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import Context
 from et_passkit.toolchain.auditing import Auditor
+from et_passkit.toolchain.interception import intercepted
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,15 @@ class Toolchain:
     def cannot_run(self, delegate: LoweredBackendModule) -> str | None:
         """Why `run` cannot take a delegate here, if there is a reason."""
         return None
+
+    def intercept(
+        self, owner: Any, name: str, around: Callable[..., Any]
+    ) -> AbstractContextManager[None]:
+        """In it, this thread's calls of ``owner.name(*args)`` go to ``around(original, *args)``.
+
+        This is for you to call, where your backend has no other way to hand something out.
+        """
+        return intercepted(owner, name, around)
 
     def audit(self, auditor: Auditor) -> None:
         """Show the backend's own passes to the auditor, for the lowering that is about to begin."""

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.tosa.backend import TOSABackend
+from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
 from et_passkit import PasskitError
 from et_passkit.engine import Program, inverse_permutation, value
-from et_passkit_arm.vela import DUMP_FOLDER, TOSA_GRAPH
+
+_GRAPH = "et_passkit_arm.tosa_graph"  # In a delegate's meta, which its copies keep.
+
+
+def remember_graphs(edge: EdgeProgramManager, graphs: Mapping[bytes, bytes]) -> None:
+    """``graphs`` gives the TOSA graph behind each command stream."""
+    for module in edge.exported_program().graph_module.modules():
+        if isinstance(module, LoweredBackendModule) and module.processed_bytes in graphs:
+            module.meta[_GRAPH] = graphs[module.processed_bytes]
 
 
 def cannot_run(delegate: LoweredBackendModule) -> str | None:
-    if TOSA_GRAPH not in delegate.meta and delegate.backend_id != "EthosUBackend":
+    if delegate.backend_id not in ("EthosUBackend", "TOSABackend"):
         return f"there is no TOSA graph of this {delegate.backend_id} delegate"
     if Program(delegate.original_module).mutated:
         return "a delegate keeps state, which the TOSA reference model forgets after each call"
@@ -44,12 +53,14 @@ def run(delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]) -> list[
 
 
 def _graph(delegate: LoweredBackendModule) -> bytes:
-    if TOSA_GRAPH not in delegate.meta:  # It was not lowered by us. The backend is deterministic.
-        specs = [spec for spec in delegate.compile_specs if spec.key != DUMP_FOLDER]
+    if delegate.backend_id == "TOSABackend":
+        return delegate.processed_bytes
+    if _GRAPH not in delegate.meta:  # It did not come from `lower`. The backend is deterministic.
+        specs = [spec for spec in delegate.compile_specs if spec.key != "debug_artifact_path"]
         tosa = TOSABackend.filter_tosa_compile_specs(EthosUCompileSpec._from_list(specs))  # noqa: SLF001
         result = TOSABackend.preprocess(copy.deepcopy(delegate.original_module), tosa._to_list())  # noqa: SLF001
-        delegate.meta[TOSA_GRAPH] = result.processed_bytes
-    return delegate.meta[TOSA_GRAPH]
+        delegate.meta[_GRAPH] = result.processed_bytes
+    return delegate.meta[_GRAPH]
 
 
 def _like(stored: np.ndarray, fake: torch.Tensor) -> torch.Tensor:

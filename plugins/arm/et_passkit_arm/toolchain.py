@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import (
     EthosUQuantizer,
     TOSAQuantizer,
@@ -20,6 +21,8 @@ from torch.export import ExportedProgram
 from et_passkit import Auditor, Estimate, PasskitError, PasskitWarning, Toolchain
 from et_passkit_arm import audit, reference_model
 from et_passkit_arm.vela import Recording, estimate_of
+
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 class EthosU(Toolchain):
@@ -54,17 +57,33 @@ class EthosU(Toolchain):
         partitioners: Sequence[Any],
         **options: Any,
     ) -> EdgeProgramManager:
-        with Recording() as recording:
-            watched = list(map(recording.watch, partitioners))
-            edge = super().lower(program, passes, watched, **options)
+        graphs: dict[bytes, bytes] = {}
+
+        def keep_graph(compile_: Callable[..., Any], graph: bytes, *args: Any) -> Any:
+            compiled = compile_(graph, *args)
+            graphs[getattr(compiled, "processed_bytes", compiled)] = graph  # Bare before 1.6.
+            return compiled
+
+        if recording := _recording.get():
+            partitioners = list(map(recording.watch, partitioners))
+        # The command stream cannot be simulated, and the backend drops the graph behind it.
+        with self.intercept(EthosUBackend, "_compile_tosa_flatbuffer", keep_graph):
+            edge = super().lower(program, passes, partitioners, **options)
+        reference_model.remember_graphs(edge, graphs)
+        if recording:
             recording.finish(edge)
         return edge
 
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]
     ) -> tuple[EdgeProgramManager, Estimate | None]:
-        edge = lower()
-        return edge, estimate_of(edge)
+        with Recording() as recording:
+            token = _recording.set(recording)
+            try:
+                edge = lower()
+            finally:
+                _recording.reset(token)
+        return edge, estimate_of(edge, recording.summaries) if recording.summaries else None
 
     def run(
         self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]

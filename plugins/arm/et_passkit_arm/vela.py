@@ -1,4 +1,4 @@
-"""Collect what Vela gets and says for each delegate, through the backend's own dump folder."""
+"""Collect what Vela says about each delegate, through the backend's own dump folder."""
 
 from __future__ import annotations
 
@@ -22,8 +22,7 @@ from et_passkit import Estimate, PasskitWarning
 Summary = Mapping[str, str]
 """The row of Vela's summary file for one delegate. Memory is in KiB."""
 
-DUMP_FOLDER = "debug_artifact_path"  # The compile spec's key.
-TOSA_GRAPH, _SUMMARY = "et_passkit_arm.tosa", "et_passkit_arm.summary"  # In a delegate's meta.
+_DUMP_FOLDER = "debug_artifact_path"  # The compile spec's key.
 
 
 class Recording:
@@ -34,6 +33,7 @@ class Recording:
     """
 
     def __init__(self) -> None:
+        self.summaries: list[Summary] = []
         self._root = tempfile.TemporaryDirectory()
         self._users_specs: dict[str, list[CompileSpec]] = {}
 
@@ -60,27 +60,26 @@ class Recording:
         return twin
 
     def finish(self, edge: EdgeProgramManager) -> None:
-        """Keep the dumps, and give each delegate the user's specs back: they are serialised."""
-        for module in _delegates(edge):
+        """Read the summaries, and give each delegate the user's specs back: they are serialised."""
+        for module in edge.exported_program().graph_module.modules():
+            if not isinstance(module, LoweredBackendModule):
+                continue
             if (folder := _dump_folder(module.compile_specs)) in self._users_specs:
                 module.compile_specs[:] = self._users_specs[folder]
-                for file in Path(folder).glob("*.tosa"):
-                    module.meta[TOSA_GRAPH] = file.read_bytes()
                 for file in Path(folder).rglob("*summary*.csv"):
-                    module.meta[_SUMMARY] = next(csv.DictReader(file.read_text().splitlines()))
+                    self.summaries.append(next(csv.DictReader(file.read_text().splitlines())))
 
     def _redirected(self, spec: DelegationSpec) -> DelegationSpec:
         folder = tempfile.mkdtemp(dir=self._root.name)
         self._users_specs[folder] = spec.compile_specs
-        others = (entry for entry in spec.compile_specs if entry.key != DUMP_FOLDER)
-        return DelegationSpec(spec.backend_id, [*others, CompileSpec(DUMP_FOLDER, folder.encode())])
+        others = (entry for entry in spec.compile_specs if entry.key != _DUMP_FOLDER)
+        return DelegationSpec(
+            spec.backend_id, [*others, CompileSpec(_DUMP_FOLDER, folder.encode())]
+        )
 
 
-def estimate_of(edge: EdgeProgramManager) -> Estimate | None:
+def estimate_of(edge: EdgeProgramManager, summaries: Sequence[Summary]) -> Estimate:
     """Delegates take turns with one scratch buffer. Weights and the CPU's arena stay throughout."""
-    summaries = [module.meta[_SUMMARY] for module in _delegates(edge) if _SUMMARY in module.meta]
-    if not summaries:
-        return None
     cycles = sum(float(summary["cycles_total"]) for summary in summaries)
     sram = max(float(summary["sram_memory_used"]) for summary in summaries)
     sram += sum(map(_weights_in_sram, summaries))
@@ -110,10 +109,5 @@ def _arena_kib(edge: EdgeProgramManager) -> float:
     return max(sum(plan.non_const_buffer_sizes) for plan in plans) / 1024
 
 
-def _delegates(edge: EdgeProgramManager) -> list[LoweredBackendModule]:
-    modules = edge.exported_program().graph_module.modules()
-    return [module for module in modules if isinstance(module, LoweredBackendModule)]
-
-
 def _dump_folder(specs: Sequence[CompileSpec]) -> str:
-    return next((entry.value.decode() for entry in specs if entry.key == DUMP_FOLDER), "")
+    return next((entry.value.decode() for entry in specs if entry.key == _DUMP_FOLDER), "")
