@@ -14,6 +14,7 @@ from et_passkit.accuracy.analysis import Snapshots
 from et_passkit.accuracy.execution import Function
 from et_passkit.accuracy.simulation import Simulator, remember_toolchains
 from et_passkit.accuracy.sources import rounding_only_at
+from et_passkit.api.leftovers import Refusals
 from et_passkit.api.partitioners import hooks_paused
 from et_passkit.api.plan import Plan, pipeline_of
 from et_passkit.api.toolchains import toolchain_of
@@ -25,6 +26,7 @@ from et_passkit.engine.program import Program
 from et_passkit.planning.pipeline import Pipeline, Settings
 from et_passkit.quantization.calibration import Call
 from et_passkit.quantization.pt2e import quantize
+from et_passkit.reporting.records import Remark
 from et_passkit.running import stages
 from et_passkit.running.audit import auditing
 from et_passkit.verification.interpreter import Eager
@@ -37,6 +39,7 @@ class Lowering:
     edge: EdgeProgramManager
     snapshots: Snapshots
     typical: Call
+    on_cpu: list[Remark]
 
 
 class Compiler:
@@ -73,10 +76,11 @@ class Compiler:
             if quantizer is not None:
                 found = quantize(rewritten, example, quantizer, calibration, dynamic_shapes)
                 compiled, unfolded, typical = found.program, found.unfolded, found.first_batch
-            edge, around = self._to_backend(pipeline, compiled, flat, partitioner)
+            with self.toolchain.refusals(refusals := Refusals()):
+                edge, around = self._to_backend(pipeline, compiled, flat, partitioner)
         lowered = _copy(edge.exported_program())  # to_executorch will edit the user's.
         snapshots = Snapshots(model, rewritten, unfolded, compiled, around, lowered)
-        return Lowering(edge, snapshots, typical)
+        return Lowering(edge, snapshots, typical, refusals.explain(lowered) if partitioner else [])
 
     def through_backend(self, program: ExportedProgram) -> Function:
         """What the edge passes and the backend make of a part of a model, unreported."""

@@ -11,21 +11,20 @@ import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
 
+from et_passkit.accuracy.execution import DELEGATE
 from et_passkit.accuracy.simulation import Simulator
 from et_passkit.api.compiling import Compiler, Lowering
+from et_passkit.api.leftovers import cpu_nodes
 from et_passkit.api.partitioners import own_plan
 from et_passkit.api.plan import Plan
 from et_passkit.api.plan import plan as make_plan
 from et_passkit.api.validating import Validation
 from et_passkit.contracts.errors import PasskitError, one_line
 from et_passkit.contracts.spec import canonical
-from et_passkit.engine.ops import op_name
 from et_passkit.engine.program import Program
 from et_passkit.quantization.calibration import Call, as_call
 from et_passkit.reporting.records import Cost
 
-# What any lowered program has around its delegates, and so is not counted as work left on the CPU.
-_GLUE = ("executorch_call_delegate", "getitem", "quantize", "dequantize", "sym_size")
 # For each result that is still in use, its program as it was lowered, and as the backend got it.
 _results: weakref.WeakKeyDictionary[EdgeProgramManager, tuple[ExportedProgram, ExportedProgram]]
 _results = weakref.WeakKeyDictionary()
@@ -128,7 +127,7 @@ def lowered(
         program, example, given["validation"], given["min_sqnr_db"], given["metrics"], explains
     )
     report, lowerings = plan.report, list[Lowering]()
-    report.cost, report.accuracy, report.unmeasured = None, None, ""
+    report.cost, report.accuracy, report.unmeasured, report.on_cpu = None, None, "", []
 
     def compile_() -> EdgeProgramManager:
         lowerings.append(compiler.lower(program, example, calibration, shapes))
@@ -136,6 +135,7 @@ def lowered(
 
     edge, estimate = compiler.toolchain.estimate(compile_) if estimates else (compile_(), None)
     _results[edge] = lowerings[-1].snapshots.lowered, lowerings[-1].snapshots.compiled
+    report.on_cpu = lowerings[-1].on_cpu
     validation.measure(compiler, lowerings[-1], given["progress"])
     if estimates or validation.is_asked:
         figures = (estimate.value, estimate.unit, estimate.sram_kib) if estimate else ()
@@ -147,9 +147,8 @@ def lowered(
 
 def _counts(edge: EdgeProgramManager) -> tuple[int, int]:
     """Of delegates, and of operators on the CPU."""
-    nodes = Program(edge.exported_program()).nodes()
-    calls = [op_name(node) for node in nodes if node.op == "call_function"]
-    return calls.count("executorch_call_delegate"), sum(name not in _GLUE for name in calls)
+    program = edge.exported_program()
+    return len(Program(program).find({DELEGATE})), len(cpu_nodes(program))
 
 
 def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

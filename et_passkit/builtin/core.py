@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from et_passkit import Context, PassSpec, hookimpl
 
 REMOVE_REDUNDANT_OPS = PassSpec(
@@ -69,6 +71,96 @@ FOLD_LAYER_NORM_AFFINE = PassSpec(
     tunable=True,
 )
 
+_MASK_LEAK = 1e-3  # The share of attention's weight that hidden scores may take.
+
+
+def _legalising(name: str, summary: str, *after: str, **fields: Any) -> PassSpec:
+    """The pass ``core.some_name`` is ``SomeName`` in ``passes/some_name.py``. Plugins opt in."""
+    return PassSpec(
+        f"core.{name}",
+        f"et_passkit.passes.{name}:{name.title().replace('_', '')}",
+        after=[REMOVE_REDUNDANT_OPS.name, *after],
+        summary=summary,
+        default=False,
+        **fields,
+    )
+
+
+_EVERY_LAYER = {"when": [""]}
+LEGALISING = [
+    _legalising(
+        "bound_masks",
+        "Keep an attention mask from setting the scale of the scores",
+        HOIST_SLICES.name,  # It would rebuild a marked node without its mark.
+        options={"leak": _MASK_LEAK},
+        approximates=_MASK_LEAK,
+    ),
+    _legalising("unroll_recurrent", "Write an LSTM, GRU or RNN as linear layers and gates"),
+    _legalising(
+        "explicit_padding",
+        "Give a convolution's padding in numbers, or as a pad before it",
+        FOLD_PADDING.name,
+        options=_EVERY_LAYER | {"max_stride": None},
+    ),
+    _legalising(
+        "split_transposed_conv",
+        "Write a transposed convolution as ordinary ones, interleaved",
+        FOLD_BATCH_NORM.name,
+        FOLD_PADDING.name,
+        options=_EVERY_LAYER,
+        assumes_finite=True,  # A phase with fewer taps multiplies a neighbour by zero.
+    ),
+    _legalising(
+        "flatten_conv3d",
+        "Write a 3-D convolution as a 2-D one over its planes",
+        "core.explicit_padding",
+        "core.split_transposed_conv",
+        options=_EVERY_LAYER,
+    ),
+    _legalising(
+        "slice_padding",
+        "Write reflected, replicated and circular padding as slices",
+        options=_EVERY_LAYER,
+    ),
+    _legalising(
+        "split_pools",
+        "Write a pool as one step along each axis",
+        FOLD_PADDING.name,
+        options=_EVERY_LAYER | dict.fromkeys(("max_stride", "max_kernel", "max_taps")),
+        assumes_finite=True,  # A matrix multiplies what lies outside a window by zero.
+    ),
+    _legalising(
+        "split_resizes",
+        "Write a resize as one step along each axis",
+        FOLD_PADDING.name,
+        options=_EVERY_LAYER,
+        assumes_finite=True,
+    ),
+    _legalising(
+        "expand_norms",
+        "Write instance and L2 norms as sums, products and rsqrt",
+        options=_EVERY_LAYER,
+        assumes_finite=True,
+    ),
+    _legalising(
+        "respell_operators",
+        "Write an operator that the backend lacks with others that it has",
+        options=_EVERY_LAYER,
+    ),
+    _legalising(
+        "select_median",
+        "Take a median with topk, or with a sorting network",
+        options={"has_topk": False},
+        assumes_finite=True,
+    ),
+    _legalising(
+        "store_constants",
+        "Store the planes that the graph builds from numbers alone",
+        "core.bound_masks",
+        "core.unroll_recurrent",
+    ),
+]
+
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
@@ -81,6 +173,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
         SPLIT_LINEAR,
         HOIST_SLICES,
         FOLD_LAYER_NORM_AFFINE,
+        *LEGALISING,
     ]
 
 

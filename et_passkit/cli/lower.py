@@ -18,7 +18,7 @@ from et_passkit.cli.terminal import Say, working
 from et_passkit.contracts.step import Step
 from et_passkit.reporting.files import is_same_file, require_replaceable, staged
 from et_passkit.reporting.records import PassRecord
-from et_passkit.reporting.report import accuracy_text
+from et_passkit.reporting.report import accuracy_text, remark_lines
 
 
 @dataclass(frozen=True)
@@ -158,4 +158,4 @@ def _summary(report: Report) -> str:
         if ours.estimate and stock.estimate:
             ratio = ours.estimate / stock.estimate
             lines.append(f"{ratio:.2f} of stock's {ours.unit}, by the vendor's estimate")
-    return "\n".join(lines)
+    return "\n".join([*lines, *remark_lines("backend", report.on_cpu)])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 import jinja2
 
 from et_passkit.page.error_plot import plot
 from et_passkit.page.pictures import draw
+from et_passkit.reporting.records import Location, Remark
 from et_passkit.reporting.report import ReportData
 
 _ENVIRONMENT = jinja2.Environment(
@@ -20,12 +22,12 @@ _ENVIRONMENT = jinja2.Environment(
 
 
 def render(report: ReportData, title: str) -> str:
-    # A layer that is used many times gives the same remark from the same line each time.
-    remarks = [
-        Counter((remark.operator, remark.location, remark.text) for remark in record.remarks)
-        for record in report.passes
-    ]
     template = _ENVIRONMENT.get_template("report.html")
     return template.render(
-        report=report, title=title or "Report", remarks=remarks, draw=draw, plot=plot
+        report=report, title=title or "Report", group=_group, draw=draw, plot=plot
     )
+
+
+def _group(remarks: Iterable[Remark]) -> list[tuple[tuple[str, Location | None, str], int]]:
+    """A layer that is used many times gives the same remark from the same line each time."""
+    return Counter((r.operator, r.location, r.text) for r in remarks).most_common()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -18,6 +19,7 @@ from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.engine.values import dynamic_shapes_of
 from et_passkit.quantization.calibration import Call, calibration_calls
+from et_passkit.quantization.masks import MarkedMasks
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,9 @@ def quantize(
     source = Program(program)
     stored = {str(source.state_name(node)): source.stored(node) for node in weight_nodes(source)}
     initial = {name: tensor for name, tensor in stored.items() if name in source.mutated}
-    observed, first_batch = prepare(program, quantizer), None
-    with torch.no_grad():
-        for call in calibration_calls(program, example, calibration):
-            first_batch = first_batch or _copied(call)
-            observed(*_copied(call.args), **_copied(call.kwargs))
-    assert first_batch is not None
+    observed, first_batch = observe(
+        program, quantizer, calibration_calls(program, example, calibration)
+    )
     converted = convert_pt2e(observed, fold_quantize=False)
     unfolded = Program(internals.copy_module(converted))
     state = {name: tensor for name, tensor in initial.items() if name in _mutated_state(converted)}
@@ -62,8 +61,11 @@ def quantize(
     return Quantized(exported, unfolded, first_batch)
 
 
-def prepare(program: ExportedProgram, quantizer: Any) -> torch.fx.GraphModule:
-    """A module with the quantizer's observers, and tensors of its own."""
+def observe(
+    program: ExportedProgram, quantizer: Any, calls: Iterator[Call]
+) -> tuple[torch.fx.GraphModule, Call]:
+    """A calibrated module with tensors of its own, and the first batch that it saw."""
+    first = _copied(next(calls))
     # With its guards, the module holds a call_module that some vendors' passes reject.
     module = program.module(check_guards=False)
     rebind_quantization(module.graph)
@@ -71,7 +73,14 @@ def prepare(program: ExportedProgram, quantizer: Any) -> torch.fx.GraphModule:
     read = (str(node.target) for node in module.graph.find_nodes(op="get_attr"))
     stored = {name: attrgetter(name)(module) for name in read}
     _set_copies(module, {n: t for n, t in stored.items() if isinstance(t, torch.Tensor)})
-    return prepare_pt2e(module, quantizer)
+    masks = MarkedMasks(module, first)
+    masks.bound_constants()
+    observed = prepare_pt2e(module, quantizer)
+    with torch.no_grad():
+        for call in itertools.chain([first], calls):
+            args, kwargs = _copied(masks.bounded(call))
+            observed(*args, **kwargs)
+    return observed, first
 
 
 def _mutated_state(module: torch.fx.GraphModule) -> frozenset[str]:

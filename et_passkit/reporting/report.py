@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -9,7 +10,7 @@ from et_passkit.contracts.errors import PassError
 from et_passkit.reporting.accuracy import Accuracy
 from et_passkit.reporting.formats import Format
 from et_passkit.reporting.observer import Observer
-from et_passkit.reporting.records import Cost, PassRecord
+from et_passkit.reporting.records import Cost, PassRecord, Remark
 from et_passkit.reporting.tables import format_table
 
 _FORMAT = Format("et-passkit report", 2)
@@ -22,6 +23,7 @@ class ReportData(Observer):
 
     Attributes:
         unmeasured: Why there is no ``accuracy``, if a lowering had a reason.
+        on_cpu: Each operator that no delegate took, with the backend's reason.
     """
 
     target: str = ""
@@ -30,6 +32,7 @@ class ReportData(Observer):
     stock_cost: Cost | None = None
     accuracy: Accuracy | None = None
     unmeasured: str = ""
+    on_cpu: list[Remark] = field(default_factory=list)
 
     def after_pass(self, record: PassRecord) -> None:
         self.passes.append(record)
@@ -57,11 +60,8 @@ class ReportData(Observer):
                 lines.append(f"{record.name}: {record.verdict.status}: {record.verdict.detail}")
             elif record.caveat:
                 lines.append(f"{record.name}: {record.caveat}: {record.verdict.detail}")
-            remarks = list(dict.fromkeys(map(str, record.remarks)))
-            lines += [f"{record.name}: {remark}" for remark in remarks[:_REMARKS_SHOWN]]
-            if len(remarks) > _REMARKS_SHOWN:
-                lines.append(f"{record.name}: and {len(remarks) - _REMARKS_SHOWN} more remarks")
-        return "\n".join([*lines, accuracy_text(self)])
+            lines += remark_lines(record.name, record.remarks)
+        return "\n".join([*lines, *remark_lines("backend", self.on_cpu), accuracy_text(self)])
 
     def to_json(self) -> str:
         return _FORMAT.dump(self)
@@ -69,6 +69,13 @@ class ReportData(Observer):
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         return _FORMAT.load(text, cls, required=("target", "passes"))
+
+
+def remark_lines(speaker: str, remarks: Iterable[Remark]) -> list[str]:
+    texts = list(dict.fromkeys(map(str, remarks)))
+    if len(texts) > _REMARKS_SHOWN:
+        texts[_REMARKS_SHOWN:] = [f"and {len(texts) - _REMARKS_SHOWN} more remarks"]
+    return [f"{speaker}: {text}" for text in texts]
 
 
 def accuracy_text(report: ReportData) -> str:

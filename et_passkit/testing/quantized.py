@@ -11,15 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from et_passkit.accuracy.metrics import Outputs, worst_db
+from et_passkit.accuracy.metrics import Outputs, compare
 from et_passkit.api.plan import Plan
 from et_passkit.api.plan import plan as make_plan
 from et_passkit.api.toolchains import toolchain_of
 from et_passkit.contracts.spec import PassSpec
 from et_passkit.engine.internals import pytree
-from et_passkit.quantization.pt2e import prepare
+from et_passkit.quantization.calibration import as_call
+from et_passkit.quantization.pt2e import observe
 from et_passkit.testing.assertions import plan_alone
 from et_passkit.toolchain import Toolchain
 
@@ -77,12 +79,14 @@ def assert_quantizes_like_stock(
     toolchain = Toolchain(owner.context) if quantizer else toolchain_of(owner)
     with toolchain.session():
         make = quantizer or toolchain.quantizer
-        observed = [prepare(program, make()) for program in (stock, ours)]
         figures = {}
         for kind, draw in DISTRIBUTIONS.items():
             batches = _batches(inputs, draw)
             expected = _outputs(copy.deepcopy(model), batches)
-            first, second = (worst_db(expected, _quantized(m, batches)) for m in observed)
+            first, second = (
+                min(output.sqnr_db for output in compare(expected, _quantized(p, make(), batches)))
+                for p in (stock, ours)
+            )
             figures[kind] = first, second
     if worse := {kind: pair for kind, pair in figures.items() if not pair[1] >= pair[0] - limit_db}:
         losses = (f"{kind} inputs go from {a:.1f} to {b:.1f} dB" for kind, (a, b) in worse.items())
@@ -105,7 +109,6 @@ def _outputs(module: Callable[..., Any], batches: list[Any]) -> Outputs:
         return [pytree.tree_map_only(torch.Tensor, torch.clone, outputs) for outputs in calls]
 
 
-def _quantized(observed: torch.fx.GraphModule, batches: list[Any]) -> Outputs:
-    calibrated = copy.deepcopy(observed)
-    _outputs(calibrated, batches)
+def _quantized(program: ExportedProgram, quantizer: Any, batches: list[Any]) -> Outputs:
+    calibrated, _ = observe(program, quantizer, map(as_call, batches))
     return _outputs(convert_pt2e(calibrated), batches)

@@ -10,8 +10,10 @@ from typing import Any, ClassVar
 import torch
 from executorch import exir
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import Context
@@ -94,6 +96,18 @@ class Toolchain:
     ) -> tuple[EdgeProgramManager, Estimate | None]:
         """Call ``lower`` once, and collect what the vendor's compiler says meanwhile."""
         return lower(), None
+
+    def refusals(self, refused: Callable[[Node, str], None]) -> AbstractContextManager[Any]:
+        """In it, ``refused(node, reason)`` is called for what the partitioner leaves to the CPU.
+
+        As it stands, this listens to ExecuTorch's ``WhyNoPartitionReporter``.
+        """
+
+        def listen(report: Callable[..., None], reporter: Any, node: Node, reason: str) -> None:
+            refused(node, reason)
+            report(reporter, node, reason)
+
+        return self.intercept(WhyNoPartitionReporter, "report_reject", listen)
 
     def run(
         self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]

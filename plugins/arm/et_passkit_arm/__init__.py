@@ -6,7 +6,7 @@ import importlib.util
 from typing import Any
 
 from et_passkit import Context, PassSpec, Target, hookimpl
-from et_passkit_arm import rules
+from et_passkit_arm import legal, rules
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _PARTITIONERS = ["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"]
@@ -25,7 +25,9 @@ def declare_target(context: Context) -> Target:
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
-    return rules.CLEANUPS | ({} if _is_other_tosa_backend(context) else rules.SPEED_FOLDS)
+    if _is_other_tosa_backend(context):
+        return rules.CLEANUPS
+    return rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
 
 
 @hookimpl
@@ -69,6 +71,11 @@ def annotate_layout(context: Context) -> list[PassSpec]:
 
 def _chip_of(partitioner: Any) -> str | None:
     return getattr(getattr(partitioner, "compile_spec", None), "target", None)
+
+
+def _has_u55_limits(context: Context) -> bool:
+    """With the chip unknown, the result must suit them all."""
+    return "u85" not in (context.chip or "")
 
 
 def _is_other_tosa_backend(context: Context) -> bool:

@@ -44,13 +44,14 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
         rule(
             "drop_empty_masks:DropEmptyMasks",
             "Drop an attention mask that hides nothing",
-            before=["core.hoist_slices", "arm.expand_softmax"],
+            before=["core.hoist_slices", "core.bound_masks", "arm.expand_softmax"],
         ),
         rule(
             "gather_patches:GatherPatches",
             "Replace a stride above 3 with a gather",
             assumes_finite=True,
             after=["core.fold_space_to_depth", "core.fold_layer_norm_affine"],
+            before=["core.explicit_padding"],
         ),
         rule(
             "flatten_pixels:FlattenPixels",
@@ -65,7 +66,7 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
         rule(
             "pool_reductions:PoolReductions",
             "Run sums and means over pixels as a depthwise convolution",
-            after=["core.fold_channel_shuffle"],
+            after=["core.fold_channel_shuffle", "core.expand_norms"],
             options={
                 "pools_batches": family == "u85",
                 # The largest of 4x4, 7x7, 16x16, 32x32 and 64x64 at which Vela's estimate gained
@@ -78,6 +79,7 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
             "Keep 1-D adaptive pools on the NPU",
             assumes_finite=True,
             after=["arm.pool_reductions"],
+            before=["core.split_pools"],
             options={"shortens_first": False},
         ),
         rule(
@@ -90,7 +92,7 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
             "expand_softmax:ExpandSoftmax",
             "Take a softmax's maximum with a pool",
             assumes_finite=True,  # Attention gives zeros, not NaN, for a row of minus infinity.
-            after=["core.hoist_slices"],
+            after=["core.hoist_slices", "core.bound_masks"],
         ),
         rule(
             "transpose_inputs:TransposeInputs",

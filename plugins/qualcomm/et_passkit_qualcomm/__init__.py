@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from et_passkit import Context, PassSpec, Target, hookimpl
+from et_passkit_qualcomm import legal
 
 _CHIPS = (
     "qcm6490 qcs9100 sa8255 sa8295 sa8540 sa8797 sar2230p sc8380xp sc8480xp sm7675 sm8350 sm8450 "
@@ -78,7 +80,11 @@ GUARD_HADAMARD = _pass(
     SPACE_TO_DEPTH,
     DEPTH_TO_SPACE,
 )
-GUARD_MAX_POOL = _pass("guard_max_pool", "Restate padded max pools that the backend gets wrong")
+GUARD_MAX_POOL = replace(
+    _pass("guard_max_pool", "Restate padded max pools that the backend gets wrong"),
+    after=["core.remove_redundant_ops", "core.split_pools"],
+)
+GUARD_INDEX_PUT = _pass("guard_index_put", "Keep the old values of an index_put within its scale")
 
 
 @hookimpl
@@ -98,6 +104,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
         "core.remove_redundant_ops": {"backend_chooses_layout": True},
         # The backend's own fold crashes on a bias that is computed from weights.
         "core.fold_batch_norm": {},
+        **legal.PASSES,
     }
 
 
@@ -106,6 +113,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
     return [
         *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
         *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD, GUARD_MAX_POOL),
+        GUARD_INDEX_PUT,
     ]
 
 

@@ -10,24 +10,29 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
-from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.partition.qnn_partitioner import (
+    QnnOperatorSupport,
+    QnnPartitioner,
+)
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
+from torch.fx import Node
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from et_passkit import Auditor, Estimate, PasskitError, Toolchain
 from et_passkit_qualcomm import audit
 from et_passkit_qualcomm.compile_specs import with_info_log
+from et_passkit_qualcomm.refusals import reason_for
 
 _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
 _REFUSED = re.compile(r"EdgeOpOverload: ([\w.]+)>.* was not decomposed or delegated")
@@ -108,6 +113,14 @@ class Htp(Toolchain):
             edge = lower()
         traffic = [int(count) for line in log for count in _TRAFFIC.findall(line)]
         return edge, Estimate(sum(traffic), "DDR bytes") if traffic else None
+
+    def refusals(self, refused: Callable[[Node, str], None]) -> AbstractContextManager[Any]:
+        def listen(ask: Callable[..., bool], support: Any, modules: Any, node: Node) -> bool:
+            if not (is_supported := ask(support, modules, node)):
+                refused(node, reason_for(node, support))
+            return is_supported
+
+        return self.intercept(QnnOperatorSupport, "is_node_supported", listen)
 
     def audit(self, auditor: Auditor) -> None:
         audit.show_passes(auditor)

@@ -1,0 +1,146 @@
+"""Lower many small models in int8, each under a time limit, and keep how each came out."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import torch
+from torch import nn
+
+import et_passkit
+from benchmarks.quick_export import list_operators_once
+from et_passkit.accuracy import runtime
+from et_passkit.accuracy.execution import DELEGATE
+from et_passkit.accuracy.isolation import ToolError, Worker
+from et_passkit.accuracy.metrics import compare
+from et_passkit.api.toolchains import toolchain_of
+from et_passkit.cli.terminal import silenced
+from et_passkit.engine import Program
+from et_passkit.engine.internals import pytree
+from et_passkit.quantization.calibration import Call
+from et_passkit.quantization.pt2e import quantize
+
+TARGETS = {"u55": "arm:ethos-u55-128", "u85": "arm:ethos-u85-256", "htp": "qualcomm:sm8650"}
+RIGHT_DB = 20.0
+VERDICTS = ("whole and right", "on the CPU", "below 20 dB", "error")
+_WRONG_SHAPE_DB = -200.0
+
+Flow = Literal["stock", "ours"]
+Subject = tuple[nn.Module, tuple[Any, ...]]
+
+
+class Outcome(msgspec.Struct, omit_defaults=True):
+    """``quantized_db`` is of the quantized graph in PyTorch, measured where ``db`` is too low."""
+
+    model: str
+    target: str
+    flow: Flow
+    delegates: int = 0
+    cpu: list[str] = []
+    reasons: list[str] = []
+    db: float | None = None
+    quantized_db: float | None = None
+    passes: list[str] = []
+    error: str = ""
+
+    @property
+    def verdict(self) -> str:
+        if self.db is None:
+            return "error"
+        if self.db < RIGHT_DB:
+            return "below 20 dB"
+        return "on the CPU" if self.cpu or self.delegates > 1 else "whole and right"
+
+    @property
+    def is_miscompiled(self) -> bool:
+        return self.verdict == "below 20 dB" and (self.quantized_db or 0) >= RIGHT_DB
+
+    def __str__(self) -> str:
+        if self.db is None:
+            return f"error: {self.error}"
+        before = "" if self.quantized_db is None else f" ({self.quantized_db:.1f} in PyTorch)"
+        cpu = f", CPU: {' '.join(dict.fromkeys(self.cpu))}" * bool(self.cpu)
+        return f"{self.db:.1f} dB{before}, delegates {self.delegates}{cpu}"
+
+
+class Survey:
+    """Outcomes are appended to ``results`` as they come, and those found there are not redone."""
+
+    def __init__(self, models: Mapping[str, Subject], results: Path, seconds: float) -> None:
+        self._models, self._results, self._seconds = models, results, seconds
+        self._worker: Worker | None = None
+        results.parent.mkdir(parents=True, exist_ok=True)
+        results.touch()
+        stored = msgspec.json.Decoder(Outcome).decode_lines(results.read_bytes())
+        self.known = {(one.model, one.target, one.flow): one for one in stored}
+
+    def run(self, targets: Sequence[str], flows: Sequence[Flow]) -> Iterator[Outcome]:
+        _warm_up()
+        for name in self._models:
+            for target in targets:
+                for flow in flows:
+                    yield self.known.get((name, target, flow)) or self._add(name, target, flow)
+
+    def _add(self, name: str, target: str, flow: Flow) -> Outcome:
+        self._worker = self._worker or Worker(self._measure, self._seconds)
+        try:
+            outcome = self._worker(name, target, flow)
+        except ToolError as error:  # What raised may have left the vendor's stack in any state.
+            self._worker.close()
+            self._worker, outcome = None, Outcome(name, target, flow, error=str(error)[:400])
+        with self._results.open("ab") as file:
+            file.write(msgspec.json.encode(outcome) + b"\n")
+        self.known[name, target, flow] = outcome
+        return outcome
+
+    def _measure(self, name: str, target: str, flow: Flow) -> Outcome:
+        warnings.simplefilter("ignore", et_passkit.PasskitWarning)
+        model, inputs = copy.deepcopy(self._models[name])
+        plan = et_passkit.plan(TARGETS[target], only=[] if flow == "stock" else None)
+        edge = et_passkit.lower(model, inputs, plan, quantizer="int8", validation=False)
+        outcome = Outcome(
+            name, target, flow, len(Program(edge.exported_program()).find({DELEGATE}))
+        )
+        outcome.cpu = [remark.operator for remark in plan.report.on_cpu]
+        outcome.reasons = list(dict.fromkeys(remark.text for remark in plan.report.on_cpu))
+        outcome.passes = [record.name for record in plan.report.passes if record.changed]
+        outcome.db = _worst_db(model, inputs, _runner(edge, target))
+        if outcome.db < RIGHT_DB:
+            outcome.quantized_db = _worst_db(model, inputs, _quantized(model, inputs, plan))
+        return outcome
+
+
+def _warm_up() -> None:
+    """Workers are forks, so what is imported and cached here is not done again after a crash."""
+    list_operators_once()
+    with silenced():
+        model, inputs = nn.Linear(4, 4), (torch.ones(1, 4),)
+        et_passkit.lower(model, inputs, TARGETS["u55"], quantizer="int8", validation=False)
+
+
+def _runner(edge: Any, target: str) -> Callable[..., Any]:
+    if target != "htp":
+        return et_passkit.simulator(edge)
+    # `simulator` would start an interpreter to shield its caller. A worker is free to crash.
+    method = runtime.load(edge.to_executorch().buffer)
+    return lambda *inputs: method(pytree.tree_leaves(inputs))
+
+
+def _quantized(model: nn.Module, inputs: tuple[Any, ...], plan: Any) -> Callable[..., Any]:
+    rewritten = plan.pre_quant(torch.export.export(model, inputs))
+    quantized = quantize(rewritten, Call(inputs, {}), toolchain_of(plan).quantizer(), None, None)
+    return quantized.program.module()
+
+
+@torch.no_grad()
+def _worst_db(model: nn.Module, inputs: tuple[Any, ...], run: Callable[..., Any]) -> float:
+    expected = pytree.tree_leaves(copy.deepcopy(model)(*copy.deepcopy(inputs)))
+    actual = pytree.tree_leaves(run(*copy.deepcopy(inputs)))[-len(expected) :]
+    if [y.shape for y in actual] != [y.shape for y in expected]:
+        return _WRONG_SHAPE_DB
+    return round(min(output.sqnr_db for output in compare([expected], [actual])), 1)

@@ -1,0 +1,181 @@
+"""``core.bound_masks``"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from et_passkit.engine import Editor, Program, Rewrite, arguments, is_static, require, shape, value
+from et_passkit.passes.attention_masks import (
+    ATTENTION,
+    BOUND_WHEN_CALIBRATING,
+    HIDING,
+    Fill,
+    MaskedSoftmax,
+)
+
+# At this depth float32 has a step of 64, so the sum has all but forgotten the score.
+_ABSORBING = -1e9
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The steps before a softmax, sorted by kind.
+
+    Attributes:
+        fixed: The sum of the constant masks.
+        biases: Constants that hide nothing.
+        fills: Those whose condition is known only at run time.
+        is_open: Whether something is added whose values are known only at run time.
+    """
+
+    softmax: MaskedSoftmax
+    fixed: Tensor | None
+    biases: list[Node]
+    fills: list[Fill]
+    is_open: bool
+
+    @property
+    def are_absolute(self) -> bool:
+        """Whether each position is either kept, or hidden whatever its score."""
+        depths = [fill.value for fill in self.fills]
+        if self.fixed is not None:
+            depths.append(float(self.fixed[self.fixed <= HIDING].max()))
+            # In a row that is wholly hidden, the softmax prefers the least hidden.
+            best = self.fixed.amax(self.softmax.dim, keepdim=True)
+            if ((best <= HIDING) & (self.fixed != best)).any():
+                return False
+        return not self.is_open and max(depths) <= (_ABSORBING if len(depths) == 1 else -math.inf)
+
+
+@dataclass(frozen=True)
+class BoundMasks(Rewrite[Masks]):
+    """A mask's depth would set the scale of the scores, and leave them no bits.
+
+        softmax(s + mask)  ->  softmax((s - min(s) + margin) * keep) * keep
+
+    Hidden scores lie just below their row's least, so together they take ``leak`` of the weight at
+    most, whatever the scores. A mask through which a high score can show, such as -100, or one
+    whose values are an input, stays as it is. It is marked for `lower` to bound as it calibrates.
+    """
+
+    leak: float = 1e-3
+
+    anchors = ("softmax", ATTENTION)
+    verb = "bounded"
+
+    def match(self, node: Node, program: Program) -> Masks | None:
+        softmax, args = MaskedSoftmax.at(node, program), arguments(node)
+        is_marked = BOUND_WHEN_CALIBRATING in (softmax.masked or node).meta
+        if is_marked or not (softmax.steps or args.get("is_causal")):
+            return None
+        require(is_static(*shape(node), *shape(softmax.operands[-1])), "its sizes are dynamic")
+        fixed, biases, fills, is_open = None, [], [], False
+        if args.get("is_causal"):
+            sizes = (int(shape(args[name])[-2]) for name in ("query", "key"))
+            fixed = torch.full(tuple(sizes), -math.inf).triu(1)
+        for step in softmax.steps:
+            known = program.constant(step.condition if isinstance(step, Fill) else step)
+            so_far = torch.zeros(()) if fixed is None else fixed
+            if isinstance(step, Fill) and known is None:
+                fills.append(step)
+            elif isinstance(step, Fill):
+                fixed = torch.where(known == step.hides_where, step.value, so_far)
+            elif known is None:
+                is_open = True
+            elif (known <= HIDING).any():
+                fixed = so_far + known
+            else:
+                biases.append(step)
+        if fixed is not None:
+            fixed = (
+                fixed[(None,) * (-softmax.dim - fixed.dim())] if (fixed <= HIDING).any() else None
+            )
+        if fixed is None and not fills and not is_open:
+            return None
+        return Masks(softmax, fixed, biases, fills, is_open)
+
+    def check(self, masks: Masks, program: Program) -> None:
+        node = masks.softmax.node
+        require(not program.in_branch(node), "a branch cannot own weights")
+        require(not arguments(node).get("dropout_p"), "it drops out")
+        require(value(node).dtype == value(masks.softmax.source).dtype, "it changes the dtype")
+        first = masks.softmax.region[0]
+        steps = [s.condition if isinstance(s, Fill) else s for s in masks.softmax.steps]
+        is_changed = any(program.is_written(step, after=first) for step in steps)
+        require(not is_changed, "its mask is changed in place")
+
+    def replace(self, masks: Masks, edit: Editor) -> None:
+        softmax = masks.softmax
+        if not masks.are_absolute:
+            if not _added_instead_of_filled(softmax, edit):
+                edit.annotate(softmax.masked or softmax.node, BOUND_WHEN_CALIBRATING, softmax.dim)
+            return
+        conditions = [fill.condition for fill in masks.fills]
+        weights = edit.emit(_bounded(masks), softmax.operands, masks.biases, conditions, self.leak)
+        if softmax.source is softmax.node:
+            values = arguments(softmax.node)["value"]
+            result = edit.emit(lambda p, v: p @ softmax.for_each_head(v), weights, values)
+        elif shape(weights) != shape(softmax.node):
+            result = edit.reshape(weights, shape(softmax.node))
+        else:
+            result = weights
+        edit.substitute(softmax.node, result, softmax.region)
+
+
+def _added_instead_of_filled(softmax: MaskedSoftmax, edit: Editor) -> bool:
+    """Not every chip can select. The next sweep meets the sum that this leaves."""
+    fill, node = softmax.steps[0], softmax.region[0]
+    if not isinstance(fill, Fill) or math.isinf(fill.value):
+        return False
+    if (condition := edit.program.constant(fill.condition)) is None:
+        return False
+    hide, edit = (condition == fill.hides_where).to(value(node).dtype), edit.before(node)
+    blend = edit.emit(lambda s, a, b: s * a + b, softmax.source, 1 - hide, hide * fill.value)
+    edit.substitute(node, blend, [node])
+    return True
+
+
+def _bounded(masks: Masks) -> functools.partial[Tensor]:
+    """The softmax's stand-in, with its weights."""
+    softmax, fixed, dtype = masks.softmax, masks.fixed, value(masks.softmax.node).dtype
+    if fixed is None:
+        return functools.partial(_weights, masks, None, None, None)
+    is_kept = fixed > HIDING
+    bias = fixed.where(is_kept, 0).to(dtype)
+    is_shown = is_kept | (fixed.isfinite() & ~is_kept.any(softmax.dim, keepdim=True))
+    keep = is_kept.to(dtype)
+    show = keep if is_shown.equal(is_kept) else is_shown.to(dtype)
+    return functools.partial(_weights, masks, bias if bias.any() else None, keep, show)
+
+
+def _weights(
+    masks: Masks,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    show: Tensor | None,
+    operands: list[Tensor],
+    biases: list[Tensor],
+    conditions: list[Tensor],
+    leak: float,
+) -> Tensor:
+    """A row that is wholly hidden gives zeros under -inf, and equal weights under a finite mask."""
+    dim = masks.softmax.dim
+    scores = functools.reduce(
+        torch.add, [masks.softmax.scores(*operands), *biases, *[bias] * (bias is not None)]
+    )
+    for fill, condition in zip(masks.fills, conditions, strict=True):
+        own = condition.to(scores.dtype)
+        own = own * -1.0 + 1.0 if fill.hides_where else own
+        keep = show = own if keep is None else keep * own
+        if fill.value > -math.inf:
+            show = keep + (keep[(None,) * (-dim - keep.dim())].amax(dim, keepdim=True) * -1.0 + 1.0)
+    assert keep is not None and show is not None
+    margin = math.log(scores.shape[dim] / leak)
+    lifted = scores + (margin - scores.amin(dim, keepdim=True))
+    return (lifted * keep).softmax(dim) * show

@@ -1,0 +1,87 @@
+"""``core.respell_operators``"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
+
+from et_passkit.engine import Editor, Program, arguments, op_name, require, value
+from et_passkit.engine.aliasing import written
+from et_passkit.passes.legalising import Legalising
+
+Spelling = Callable[..., Tensor]
+Arguments = dict[str, Any]
+
+
+def _log2(args: Arguments, program: Program) -> Spelling:
+    return lambda input: input.log() * (1 / math.log(2))
+
+
+def _log_sigmoid(args: Arguments, program: Program) -> Spelling:
+    return lambda input: functional.softplus(input * -1.0) * -1.0
+
+
+def _threshold(args: Arguments, program: Program) -> Spelling:
+    require(args["threshold"] == args["value"], "it jumps at its threshold")
+    return lambda input, threshold, value: input.clamp(min=threshold) if value else input.relu()
+
+
+def _round(args: Arguments, program: Program) -> Spelling | None:
+    def rounded(input: Tensor, decimals: int) -> Tensor:
+        unit = 10.0 ** abs(decimals)
+        return (input * unit).round() / unit if decimals >= 0 else (input / unit).round() * unit
+
+    return rounded if "decimals" in args else None
+
+
+def _stack(args: Arguments, program: Program) -> Spelling:
+    return lambda tensors, dim: torch.cat([part.unsqueeze(dim) for part in tensors], dim)
+
+
+def _bitwise_not(args: Arguments, program: Program) -> Spelling | None:
+    return torch.logical_not if value(args["input"]).dtype == torch.bool else None
+
+
+_SPELLINGS: dict[str, Callable[[Arguments, Program], Spelling | None]] = {
+    "log2": _log2,
+    "log_sigmoid": _log_sigmoid,
+    "threshold": _threshold,
+    "round": _round,
+    "stack": _stack,
+    "bitwise_not": _bitwise_not,
+}
+
+
+class RespellOperators(Legalising[tuple[Node, Spelling]]):
+    """Single operators that a backend lacks, in terms of others that it has.
+
+    log2(x)             ->  log(x) / log(2)
+    log_sigmoid(x)      ->  -softplus(-x)
+    threshold(x, t, t)  ->  clamp(x, min=t)
+    round(x, decimals)  ->  round(x * 10 ** decimals) / 10 ** decimals
+    stack(xs)           ->  cat([unsqueeze(x) for x in xs])
+    ~booleans           ->  logical_not(booleans)
+    """
+
+    anchors = traits = tuple(_SPELLINGS)
+    verb = "respelled"
+
+    def match(self, node: Node, program: Program) -> tuple[Node, Spelling] | None:
+        is_number = value(node).is_floating_point() or op_name(node) == "bitwise_not"
+        if not (is_number and self.is_wanted({op_name(node): True})):
+            return None
+        spelling = _SPELLINGS[op_name(node)](arguments(node), program)
+        if spelling is None:
+            return None
+        require(not written(node), "it works in place")
+        return node, spelling
+
+    def replace(self, match: tuple[Node, Spelling], edit: Editor) -> None:
+        node, spelling = match
+        edit.substitute(node, edit.emit(spelling, *arguments(node).values()))

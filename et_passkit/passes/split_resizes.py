@@ -1,0 +1,148 @@
+"""``core.split_resizes``"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from et_passkit.engine import Editor, Program, arguments, is_static, op_name, shape, value
+from et_passkit.passes.axis_steps import (
+    MOST_PHASES,
+    Axis,
+    Step,
+    progressions,
+    separably,
+    spatial_axes,
+    take,
+    unchanged,
+)
+from et_passkit.passes.legalising import Legalising, require_plain_floats
+
+_MODES = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": "nearest_exact" for rank in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+    "upsample_bicubic2d": "cubic",
+    **dict.fromkeys(("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"), "antialiased"),
+}
+_REACH = {"linear": 1, "cubic": 2}  # The neighbours on each side that an output may read.
+_MOST_SLICES = 64  # Above this, a one-hot matrix compiles faster.
+
+
+@dataclass(frozen=True)
+class Resize:
+    node: Node
+    axes: list[Axis]
+    sizes: tuple[int, ...]
+
+    @property
+    def mode(self) -> str:
+        return _MODES[op_name(self.node)]
+
+    def whole_factor(self, index: int) -> int | None:
+        """By how much an axis grows, if that is a whole number."""
+        scales = arguments(self.node)["scale_factors"]
+        factor = scales[index] if scales else self.sizes[index] / self.axes[index].size
+        return int(factor) if factor == int(factor) else None
+
+    def applied_to(self, signals: Tensor, index: int, size: int) -> Tensor:
+        """What the operator itself makes of each row, as the axis ``index``, grown to ``size``."""
+
+        def alone(own: float) -> list[float]:
+            return [own if k == index else 1 for k in range(len(self.axes))]
+
+        args = arguments(self.node) | {"input": signals.view(1, len(signals), *alone(-1))}  # type: ignore[arg-type]
+        if scales := args["scale_factors"]:
+            args["scale_factors"] = list(map(float, alone(scales[index])))
+        else:
+            args["output_size"] = alone(size)
+        return self.node.target(*args.values()).reshape(len(signals), -1)  # type: ignore[operator]
+
+
+class SplitResizes(Legalising[tuple[Node, list[Step]]]):
+    """A resize is a fixed linear map along each axis. Its weights are read off the operator.
+
+    nearest                    ->  slices, interleaved
+    linear or cubic, by 2, 3…  ->  a depthwise convolution for each phase, interleaved
+    any other                  ->  a linear layer
+    """
+
+    anchors = tuple(_MODES)
+    traits = (
+        "nearest nearest_exact linear cubic antialiased 1d 2d 3d batched aligned fractional "
+        "by_2_4_8 shrinking"
+    ).split()
+
+    def match(self, node: Node, program: Program) -> tuple[Node, list[Step]] | None:
+        args = arguments(node)
+        if "scale_factors" not in args or not is_static(*shape(node), *shape(args["input"])):
+            return None
+        axes = spatial_axes(value(args["input"]), len(shape(node)) - 2)
+        resize = Resize(node, axes, tuple(map(int, shape(node)[2:])))
+        factors = {resize.whole_factor(index) for index in range(len(axes))}
+        has = {
+            resize.mode: True,
+            f"{len(axes)}d": True,
+            "batched": shape(node)[0] > 1,
+            "aligned": args.get("align_corners"),
+            "fractional": None in factors,
+            "by_2_4_8": factors in ({2}, {4}, {8}),
+            "shrinking": any(new < a.size for new, a in zip(resize.sizes, axes, strict=True)),
+        }
+        if not self.is_wanted(has):
+            return None
+        require_plain_floats(node, program)
+        step = _selection if resize.mode.startswith("nearest") else _interpolation
+        return node, [step(resize, index) for index in range(len(axes))]
+
+    def replace(self, match: tuple[Node, list[Step]], edit: Editor) -> None:
+        node, steps = match
+        is_copy = all(step is unchanged for step in steps)
+        resized = torch.clone if is_copy else lambda x: separably(x, *steps)
+        edit.substitute(node, edit.emit(resized, arguments(node)["input"]))
+
+
+def _selection(resize: Resize, index: int) -> Step:
+    axis, size = resize.axes[index], resize.sizes[index]
+    ramp = torch.arange(axis.size, dtype=torch.promote_types(axis.dtype, torch.float32))
+    sources = resize.applied_to(ramp[None], index, size)[0].long().tolist()
+    if sources == list(range(axis.size)):
+        return unchanged
+
+    def slices(phases: list[list[int]]) -> int:
+        return sum(len(progressions(phase)) for phase in phases)
+
+    periods = (period for period in range(1, MOST_PHASES + 1) if size % period == 0)
+    phases = min(([sources[k::period] for k in range(period)] for period in periods), key=slices)
+    if slices(phases) > _MOST_SLICES:
+        return _matrix(resize, index)
+    return lambda x: axis.interleave([take(x, axis.dim, phase) for phase in phases])
+
+
+def _interpolation(resize: Resize, index: int) -> Step:
+    axis, factor = resize.axes[index], resize.whole_factor(index)
+    if factor == 1:
+        return unchanged
+    is_periodic = resize.mode in _REACH and not arguments(resize.node)["align_corners"]
+    if not (is_periodic and factor and factor <= MOST_PHASES):
+        return _matrix(resize, index)
+    reach = _REACH[resize.mode]
+    span = 2 * reach + 1
+    responses = resize.applied_to(torch.eye(span, dtype=axis.dtype), index, span * factor)
+    filters = [axis.filter(responses[:, reach * factor + phase]) for phase in range(factor)]
+    edges_repeated = [0] * reach + list(range(axis.size)) + [axis.size - 1] * reach
+
+    def step(x: Tensor) -> Tensor:
+        padded = take(x, axis.dim, edges_repeated)
+        return axis.interleave([phase(padded) for phase in filters])
+
+    return step
+
+
+def _matrix(resize: Resize, index: int) -> Step:
+    axis, size = resize.axes[index], resize.sizes[index]
+    axis.require_room_for_matrix(max(size, axis.size))
+    return axis.multiply(resize.applied_to(torch.eye(axis.size, dtype=axis.dtype), index, size).T)
