@@ -158,6 +158,7 @@ LEGALISING = [
         "Store the planes that the graph builds from numbers alone",
         "core.bound_masks",
         "core.unroll_recurrent",
+        options=_EVERY_LAYER,
     ),
 ]
 

@@ -43,12 +43,13 @@ class ExpandNorms(Legalising[Expansion]):
     """
 
     anchors = ("instance_norm", "div", "cosine_similarity")
-    traits = ("instance_norm", "normalize", "cosine_similarity")
+    traits = ("instance_norm", "tracked", "normalize", "cosine_similarity")
     verb = "expanded"
 
     def match(self, node: Node, program: Program) -> Expansion | None:
         kind = "normalize" if op_name(node) == "div" else op_name(node)
-        found = _FINDERS[kind](node) if self.is_wanted({kind: True}) else None
+        has = {kind: True, "tracked": arguments(node).get("running_mean")}
+        found = _FINDERS[kind](node) if self.is_wanted(has) else None
         if found:
             require_plain_floats(operand(node), program)
             require(value(node).dtype == torch.float32, "its squares could overflow")

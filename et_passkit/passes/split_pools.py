@@ -45,7 +45,7 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
     anchors = POOLS
     traits = (
         "average max adaptive 1d 2d 3d unbatched batched padded overhanging dilated uneven "
-        "long_stride long_kernel wide_edges divisor global"
+        "long_stride long_kernel wide_edges divisor global tiling even_tiles"
     ).split()
 
     def match(self, node: Node, program: Program) -> tuple[Pool, list[Step]] | None:
@@ -82,6 +82,8 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
             "long_stride": any(_exceeds(windows.stride, self.max_stride) for windows in axes),
             "long_kernel": any(_exceeds(windows.kernel, self.max_kernel) for windows in axes),
             "wide_edges": has_edges and any(windows.kernel > 8 for windows in axes),
+            "tiling": any(windows.kernel == windows.stride != 1 for windows in axes),
+            "even_tiles": all(w.are_tiles and w.kernel % 2 == 0 and w.kernel > 2 for w in axes),
             "divisor": pool.divisor is not None,
             "global": all(windows.count == 1 for windows in axes),
         }

@@ -33,7 +33,17 @@ class SplitTransposedConv(Legalising[Convolution]):
     """
 
     anchors = ("convolution",)
-    traits = ("1d", "2d", "3d", "grouped", "dilated", "overcropped", "by_1_or_2")
+    traits = (
+        "1d",
+        "2d",
+        "3d",
+        "grouped",
+        "depthwise",
+        "dilated",
+        "strided",
+        "overcropped",
+        "by_1_or_2",
+    )
     verb = "split"
 
     def match(self, node: Node, program: Program) -> Convolution | None:
@@ -69,6 +79,8 @@ def _traits(conv: Convolution) -> dict[str, object]:
     return {
         f"{len(conv.kernel)}d": True,
         "grouped": conv.groups > 1,
+        "depthwise": conv.groups > 1 and conv.groups == shape(conv.weight)[0],
+        "strided": max(conv.stride) > 1,
         "dilated": max(conv.dilation) > 1,
         "overcropped": any(p >= k for p, k in zip(conv.padding or (), conv.kernel, strict=True)),
         "by_1_or_2": strides <= {1} or strides == {2},

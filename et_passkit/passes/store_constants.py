@@ -11,7 +11,6 @@ from et_passkit.engine import (
     MOVEMENTS,
     Editor,
     Program,
-    Rewrite,
     is_pointwise,
     is_static,
     is_tensor,
@@ -22,6 +21,7 @@ from et_passkit.engine import (
     value,
 )
 from et_passkit.engine.ops import is_random
+from et_passkit.passes.legalising import Legalising
 
 _FROM_A_SHAPE = frozenset("full_like ones_like zeros_like new_full new_ones new_zeros".split())
 _FACTORIES = _FROM_A_SHAPE | {"full", "ones", "zeros", "arange", "linspace", "eye"}
@@ -29,13 +29,14 @@ _ARRANGING = MOVEMENTS | {"expand", "expand_as", "repeat", "meshgrid", "to", "tr
 _MOST_ELEMENTS = 1 << 22  # The program grows by this many values.
 
 
-class StoreConstants(Rewrite[list[Node]]):
+class StoreConstants(Legalising[list[Node]]):
     """A quantizer gives a weight a scale. A plane that the graph computes may be left with none.
 
     cat([x, linspace(-1, 1, w).expand(1, 1, h, w)], 1)  ->  cat([x, weight], 1)
     """
 
     anchors = _FACTORIES
+    traits = ("integers",)
     verb = "stored"
 
     def match(self, node: Node, program: Program) -> list[Node] | None:
@@ -49,7 +50,8 @@ class StoreConstants(Rewrite[list[Node]]):
             pending += later
             reached |= later
         region = sorted(part for part, is_literal in known.items() if is_literal)
-        return region if _results(region) else None
+        has = {"integers": any(is_tensor(n) and value(n).dtype == torch.int64 for n in region)}
+        return region if _results(region) and self.is_wanted(has) else None
 
     def check(self, region: list[Node], program: Program) -> None:
         require(not program.in_branch(region[0]), "a branch cannot own weights")

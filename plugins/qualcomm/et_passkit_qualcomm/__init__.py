@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,16 @@ _CHIPS = (
 ).split()
 
 
-def _pass(name: str, summary: str, *after: PassSpec, **fields: Any) -> PassSpec:
+def _pass(name: str, summary: str, *after: PassSpec | str, **fields: Any) -> PassSpec:
     """The pass ``qualcomm.some_name`` is the class ``SomeName`` in the module ``some_name``."""
     return PassSpec(
         f"qualcomm.{name}",
         f"{__name__}.{name}:{name.title().replace('_', '')}",
-        after=["core.remove_redundant_ops", "core.fold_batch_norm", *(spec.name for spec in after)],
+        after=[
+            "core.remove_redundant_ops",
+            "core.fold_batch_norm",
+            *(getattr(a, "name", a) for a in after),
+        ],
         summary=summary,
         **fields,
     )
@@ -80,9 +83,14 @@ GUARD_HADAMARD = _pass(
     SPACE_TO_DEPTH,
     DEPTH_TO_SPACE,
 )
-GUARD_MAX_POOL = replace(
-    _pass("guard_max_pool", "Restate padded max pools that the backend gets wrong"),
-    after=["core.remove_redundant_ops", "core.split_pools"],
+GUARD_MAX_POOL = _pass(
+    "guard_max_pool", "Restate padded max pools that the backend gets wrong", "core.split_pools"
+)
+GUARD_FLAT_PLANES = _pass(
+    "guard_flat_planes",
+    "Tie a constant of one value in a cat to its neighbour, so that HTP keeps it",
+    "core.store_constants",
+    assumes_finite=True,
 )
 GUARD_INDEX_PUT = _pass("guard_index_put", "Keep the old values of an index_put within its scale")
 
@@ -113,7 +121,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
     return [
         *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
         *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD, GUARD_MAX_POOL),
-        GUARD_INDEX_PUT,
+        *(GUARD_FLAT_PLANES, GUARD_INDEX_PUT),
     ]
 
 

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-_WRONG_POOLS = ["average padded", "average overhanging", "uneven", "max dilated", "max adaptive 3d"]
+_WRONG_POOLS = [
+    "average tiling padded",
+    "average 2d even_tiles !global",
+    "average overhanging",
+    "uneven",
+    "max dilated",
+    "max adaptive 3d",
+]
 _REFUSED_POOLS = ["adaptive 1d", "divisor", "average unbatched", "adaptive unbatched"]
 
 PASSES: dict[str, dict[str, Any]] = {
     "core.bound_masks": {},
     "core.unroll_recurrent": {},
     "core.store_constants": {},
-    "core.explicit_padding": {"when": ["named"]},
-    "core.split_transposed_conv": {"when": ["3d grouped", "3d dilated"]},
+    "core.explicit_padding": {"when": ["asymmetric", "named !2d"]},
+    "core.split_transposed_conv": {"when": ["3d grouped", "3d dilated", "2d depthwise strided"]},
     "core.flatten_conv3d": {"when": ["dilated"]},
     "core.slice_padding": {"when": ["!reflect", "1d", "cropping", "unbatched"]},
     "core.split_pools": {"when": _WRONG_POOLS + _REFUSED_POOLS},
     "core.split_resizes": {
         "when": ["1d", "3d", "nearest fractional", "nearest_exact", "antialiased"]
     },
+    "core.expand_norms": {"when": ["tracked"]},
     "core.select_median": {"has_topk": True},
     "core.respell_operators": {"when": ["round", "stack", "bitwise_not"]},
 }
