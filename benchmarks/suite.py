@@ -23,6 +23,7 @@ from typing import Any, get_args
 import torch
 from executorch.backends.test.suite import operators
 
+from benchmarks.blocks import blocks
 from benchmarks.layers import layers
 from benchmarks.survey import TARGETS, VERDICTS, Flow, Outcome, Subject, Survey
 
@@ -57,7 +58,7 @@ def models() -> dict[str, Subject]:
     return found
 
 
-SETS = {"operators": models, "layers": layers}
+SETS = {"operators": models, "layers": layers, "blocks": blocks}
 
 
 def table(outcomes: Sequence[Outcome]) -> str:

@@ -19,8 +19,7 @@ from et_passkit.passes.attention_masks import (
     MaskedSoftmax,
 )
 
-# At this depth float32 has a step of 64, so the sum has all but forgotten the score.
-_ABSORBING = -1e9
+_ABSOLUTE = -1e20  # No score that is meant as a number makes up for this.
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Masks:
             best = self.fixed.amax(self.softmax.dim, keepdim=True)
             if ((best <= HIDING) & (self.fixed != best)).any():
                 return False
-        return not self.is_open and max(depths) <= (_ABSORBING if len(depths) == 1 else -math.inf)
+        return not self.is_open and max(depths) <= (_ABSOLUTE if len(depths) == 1 else -math.inf)
 
 
 @dataclass(frozen=True)
@@ -133,12 +132,21 @@ def _added_instead_of_filled(softmax: MaskedSoftmax, edit: Editor) -> bool:
     fill, node = softmax.steps[0], softmax.region[0]
     if not isinstance(fill, Fill) or math.isinf(fill.value):
         return False
-    if (condition := edit.program.constant(fill.condition)) is None:
-        return False
-    hide, edit = (condition == fill.hides_where).to(value(node).dtype), edit.before(node)
-    blend = edit.emit(lambda s, a, b: s * a + b, softmax.source, 1 - hide, hide * fill.value)
+    edit, dtype = edit.before(node), value(node).dtype
+    if (known := edit.program.constant(fill.condition)) is None:
+        keep = edit.emit(_keep, fill, fill.condition, dtype)
+        added = edit.emit(lambda keep: (keep - 1.0) * -fill.value, keep)
+    else:
+        keep = _keep(fill, known, dtype)
+        added = (1 - keep) * fill.value
+    blend = edit.emit(lambda scores, a, b: scores * a + b, softmax.source, keep, added)
     edit.substitute(node, blend, [node])
     return True
+
+
+def _keep(fill: Fill, condition: Tensor, dtype: torch.dtype) -> Tensor:
+    """1 where a score is kept, else 0. The U55 has no logic, so the sign turns among floats."""
+    return condition.to(dtype) * -1.0 + 1.0 if fill.hides_where else condition.to(dtype)
 
 
 def _bounded(masks: Masks) -> functools.partial[Tensor]:
@@ -170,8 +178,7 @@ def _weights(
         torch.add, [masks.softmax.scores(*operands), *biases, *[bias] * (bias is not None)]
     )
     for fill, condition in zip(masks.fills, conditions, strict=True):
-        own = condition.to(scores.dtype)
-        own = own * -1.0 + 1.0 if fill.hides_where else own
+        own = _keep(fill, condition, scores.dtype)
         keep = show = own if keep is None else keep * own
         if fill.value > -math.inf:
             show = keep + (keep[(None,) * (-dim - keep.dim())].amax(dim, keepdim=True) * -1.0 + 1.0)

@@ -21,14 +21,18 @@ class FlattenConv3D(Legalising[Convolution]):
     """
 
     anchors = ("convolution",)
-    traits = ("wide", "dilated")
+    traits = ("wide", "dilated", "depthwise")
     verb = "flattened"
 
     def match(self, node: Node, program: Program) -> Convolution | None:
         conv = Convolution.at(node)
         if conv is None or conv.transposed or len(conv.kernel) != 3:
             return None
-        has = {"wide": max(conv.kernel[2], conv.stride[2]) > 1, "dilated": max(conv.dilation) > 1}
+        has = {
+            "wide": max(conv.kernel[2], conv.stride[2]) > 1,
+            "dilated": max(conv.dilation) > 1,
+            "depthwise": conv.is_depthwise,
+        }
         return conv if self.is_wanted(has) else None
 
     def check(self, conv: Convolution, program: Program) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
+import torch
 from torch.fx import Node
 
 from et_passkit.contracts.errors import PasskitError
@@ -21,6 +22,7 @@ from et_passkit.engine import (
     users,
     value,
 )
+from et_passkit.engine.aliasing import bases
 
 Match = TypeVar("Match")
 
@@ -68,6 +70,9 @@ def require_values_alone(node: Node) -> None:
 
 def substitute_results(edit: Editor, node: Node, results: Sequence[Node]) -> None:
     """Put ``results`` in the place of an operator's first results. The others must be unused."""
+    # Where nothing was left to compute, a result is a view of an operand. The operator's was not.
+    operands = set(bases(*node.all_input_nodes))
+    results = [r if operands.isdisjoint(bases(r)) else edit.emit(torch.clone, r) for r in results]
     if is_tensor(node):
         edit.substitute(node, results[0])
         return

@@ -51,7 +51,7 @@ class SelectMedian(Rewrite[Node]):
 
         def median(x: Tensor) -> Tensor:
             rows = x.reshape(1, -1) if dim is None or not x.dim() else x.movedim(dim, -1)
-            return (select(rows) if rows.shape[-1] > 1 else rows.clone()).reshape(sizes)
+            return (select(rows) if rows.shape[-1] > 1 else rows).reshape(sizes)
 
         substitute_results(edit, node, [edit.emit(median, operand(node))])
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from et_passkit.engine import Editor, Program, arguments, is_static, op_name, require, shape
 from et_passkit.passes.axis_steps import take
-from et_passkit.passes.legalising import Legalising
+from et_passkit.passes.legalising import Legalising, substitute_results
 
 _MODES = {
     f"{operator}_pad{rank}d": mode
@@ -58,6 +58,6 @@ class SlicePadding(Legalising[tuple[Node, str, list[int]]]):
         def padded(x: Tensor) -> Tensor:
             for dim, indices in positions.items():
                 x = take(x, dim, indices)
-            return x if max(amounts) > 0 else x.clone()
+            return x
 
-        edit.substitute(node, edit.emit(padded, source))
+        substitute_results(edit, node, [edit.emit(padded, source)])

@@ -45,7 +45,7 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
     anchors = POOLS
     traits = (
         "average max adaptive 1d 2d 3d unbatched batched padded overhanging dilated uneven "
-        "long_stride long_kernel wide_edges divisor global tiling even_tiles"
+        "long_stride long_kernel wide_edges divisor global tiling even_tiles of_an_input"
     ).split()
 
     def match(self, node: Node, program: Program) -> tuple[Pool, list[Step]] | None:
@@ -62,9 +62,7 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
 
     def replace(self, match: tuple[Pool, list[Step]], edit: Editor) -> None:
         pool, steps = match
-        is_copy = all(step is unchanged for step in steps)
-        pooled = torch.clone if is_copy else lambda x: separably(x, *steps)
-        substitute_results(edit, pool.node, [edit.emit(pooled, pool.input)])
+        substitute_results(edit, pool.node, [edit.emit(separably, pool.input, *steps)])
 
     def _traits(self, pool: Pool) -> dict[str, object]:
         axes, sizes = pool.windows, shape(pool.input)
@@ -84,6 +82,7 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
             "wide_edges": has_edges and any(windows.kernel > 8 for windows in axes),
             "tiling": any(windows.kernel == windows.stride != 1 for windows in axes),
             "even_tiles": all(w.are_tiles and w.kernel % 2 == 0 and w.kernel > 2 for w in axes),
+            "of_an_input": pool.input.op == "placeholder",
             "divisor": pool.divisor is not None,
             "global": all(windows.count == 1 for windows in axes),
         }

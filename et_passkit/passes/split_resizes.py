@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from et_passkit.passes.axis_steps import (
     take,
     unchanged,
 )
-from et_passkit.passes.legalising import Legalising, require_plain_floats
+from et_passkit.passes.legalising import Legalising, require_plain_floats, substitute_results
 
 _MODES = {
     **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
@@ -51,15 +52,18 @@ class Resize:
     def applied_to(self, signals: Tensor, index: int, size: int) -> Tensor:
         """What the operator itself makes of each row, as the axis ``index``, grown to ``size``."""
 
-        def alone(own: float) -> list[float]:
-            return [own if k == index else 1 for k in range(len(self.axes))]
+        def alone(own: Any, others: Any) -> list[Any]:
+            return [own if k == index else others for k in range(len(self.axes))]
 
-        args = arguments(self.node) | {"input": signals.view(1, len(signals), *alone(-1))}  # type: ignore[arg-type]
+        # The other axes get two positions, because the antialiasing kernel mistreats one.
+        image = signals.view(1, len(signals), *alone(-1, 1)).expand(-1, -1, *alone(-1, 2))
+        args = arguments(self.node) | {"input": image.contiguous()}
         if scales := args["scale_factors"]:
-            args["scale_factors"] = list(map(float, alone(scales[index])))
+            args["scale_factors"] = alone(scales[index], 1.0)
         else:
-            args["output_size"] = alone(size)
-        return self.node.target(*args.values()).reshape(len(signals), -1)  # type: ignore[operator]
+            args["output_size"] = alone(size, 2)
+        resized = self.node.target(*args.values())  # type: ignore[operator]
+        return resized[(0, slice(None), *alone(slice(None), 0))]
 
 
 class SplitResizes(Legalising[tuple[Node, list[Step]]]):
@@ -100,9 +104,7 @@ class SplitResizes(Legalising[tuple[Node, list[Step]]]):
 
     def replace(self, match: tuple[Node, list[Step]], edit: Editor) -> None:
         node, steps = match
-        is_copy = all(step is unchanged for step in steps)
-        resized = torch.clone if is_copy else lambda x: separably(x, *steps)
-        edit.substitute(node, edit.emit(resized, arguments(node)["input"]))
+        substitute_results(edit, node, [edit.emit(separably, arguments(node)["input"], *steps)])
 
 
 def _selection(resize: Resize, index: int) -> Step:

@@ -20,7 +20,8 @@ _EXACT = MOVEMENTS | frozenset(
     "to type_as copy dequantize pad expand repeat gather index index_select embedding where "
     "masked_fill relu relu6 hardtanh clamp clamp_min clamp_max threshold maximum minimum max min "
     "amax amin max_pool1d max_pool2d max_pool2d_with_indices sort topk abs neg sign floor ceil "
-    "round trunc nan_to_num tril triu".split()
+    "round trunc nan_to_num tril triu median max_pool3d max_pool3d_with_indices "
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d".split()
 )
 """Operators that choose or copy values. A cast is one: the program asks for its rounding."""
 # The noise in units of the type's epsilon. One rounding errs by at most a half, and a replacement
@@ -105,8 +106,12 @@ def _is_operand(result: torch.Tensor, node: Node, args: Any) -> bool:
 
 
 def _draws(node: Node) -> bool:
-    """Attention is tagged as random even where it drops nothing out."""
-    return is_random(node) and arguments(node).get("dropout_p") != 0
+    """Attention and recurrent layers are tagged as random even where they drop nothing out."""
+    args = arguments(node)
+    is_idle = args.get("dropout_p") == 0 or (
+        "hx" in args and not (args["train"] and args["dropout"])
+    )
+    return is_random(node) and not is_idle
 
 
 def same_arithmetic(before: Program, after: Program) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE, MAX_WINDOW
 
-_POOLS = ["1d average", "3d", "max adaptive", "max dilated", "max 1d overhanging"]
+_POOLS = ["1d average", "3d", "max adaptive", "max dilated", "max 1d of_an_input"]
 _POOLS += ["average unbatched", "average overhanging", "average adaptive uneven", "divisor"]
 _POOLS_ON_U55 = ["long_stride", "long_kernel", "average batched", "average wide_edges"]
 _TRANSPOSED = ["1d", "3d", "grouped", "dilated", "overcropped"]

@@ -14,7 +14,7 @@ _WIDENED = "qualcomm.widened"
 class GuardIndexPut(Rewrite[Node]):
     """The quantizer gives the whole result the scale of the new values, and so clips the old ones.
 
-        index_put(x, indices, v)  ->  index_put(x, indices, cat([v, min(x), max(x)])[:-2])
+        index_put(x, indices, v)  ->  index_put(x, indices, split(cat([v, min(x), max(x)]))[0])
 
     A cache is left alone: its old values are earlier new ones.
     """
@@ -46,4 +46,6 @@ def _widened(new: Tensor, old: Tensor, accumulates: bool) -> Tensor:
     row, others = new.reshape(1, -1), old.reshape(1, -1)
     ends = torch.cat([others.amin(1, keepdim=True), others.amax(1, keepdim=True)], 1)
     reach = [ends + row.amin(1, keepdim=True), ends + row.amax(1, keepdim=True)] * accumulates
-    return torch.cat([row, ends, *reach], 1)[:, : new.numel()].reshape(new.shape)
+    joined = torch.cat([row, ends, *reach], 1)
+    # A slice would get a scale of its own. The parts of a split keep that of the whole.
+    return joined.split([new.numel(), joined.numel() - new.numel()], 1)[0].reshape(new.shape)
