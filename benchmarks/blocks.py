@@ -43,6 +43,7 @@ class Gpt2Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         sizes = {"n_embd": 64, "n_head": 4, "n_layer": 1, "n_positions": 32, "vocab_size": 8}
+        sizes |= {"bos_token_id": 0, "eos_token_id": 0}
         # At the usual 0.02, attention is uniform and adds almost nothing to the residual.
         config = transformers.GPT2Config(**sizes, initializer_range=0.15, use_cache=False)  # type: ignore[arg-type]
         self.model = transformers.GPT2Model(config)

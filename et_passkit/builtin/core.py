@@ -91,6 +91,7 @@ LEGALISING = [
     _legalising(
         "bound_masks",
         "Keep an attention mask from setting the scale of the scores",
+        "core.store_constants",
         HOIST_SLICES.name,  # It would rebuild a marked node without its mark.
         options={"leak": _MASK_LEAK},
         approximates=_MASK_LEAK,
@@ -156,7 +157,6 @@ LEGALISING = [
     _legalising(
         "store_constants",
         "Store the planes that the graph builds from numbers alone",
-        "core.bound_masks",
         "core.unroll_recurrent",
         options=_EVERY_LAYER,
     ),

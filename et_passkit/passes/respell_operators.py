@@ -11,7 +11,16 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from et_passkit.engine import Editor, Program, arguments, op_name, require, value
+from et_passkit.engine import (
+    Editor,
+    Program,
+    arguments,
+    float_weight,
+    op_name,
+    require,
+    shape,
+    value,
+)
 from et_passkit.engine.aliasing import written
 from et_passkit.passes.legalising import Legalising
 
@@ -48,12 +57,21 @@ def _bitwise_not(args: Arguments, program: Program) -> Spelling | None:
     return torch.logical_not if value(args["input"]).dtype == torch.bool else None
 
 
+def _addmm(args: Arguments, program: Program) -> Spelling | None:
+    """transformers' GPT-2 writes its linear layers so."""
+    if args["alpha"] != 1 or args["beta"] != 1 or shape(args["input"]) != shape(args["mat2"])[1:]:
+        return None
+    weight = float_weight(args["mat2"], program).T.contiguous()
+    return lambda input, mat1, *_: functional.linear(mat1, weight, input)
+
+
 _SPELLINGS: dict[str, Callable[[Arguments, Program], Spelling | None]] = {
     "log2": _log2,
     "log_sigmoid": _log_sigmoid,
     "threshold": _threshold,
     "round": _round,
     "stack": _stack,
+    "addmm": _addmm,
     "bitwise_not": _bitwise_not,
 }
 
@@ -66,6 +84,7 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     threshold(x, t, t)  ->  clamp(x, min=t)
     round(x, decimals)  ->  round(x * 10 ** decimals) / 10 ** decimals
     stack(xs)           ->  cat([unsqueeze(x) for x in xs])
+    addmm(bias, x, w)   ->  linear(x, w transposed, bias)
     ~booleans           ->  logical_not(booleans)
     """
 

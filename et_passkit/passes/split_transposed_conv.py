@@ -14,7 +14,6 @@ from et_passkit.engine import (
     Convolution,
     Editor,
     Program,
-    arguments,
     float_weight,
     require,
     same_size,
@@ -43,7 +42,7 @@ class SplitTransposedConv(Legalising[Convolution]):
         "dilated",
         "strided",
         "overcropped",
-        "extended",
+        "lopsided",
         "by_1_or_2",
     )
     verb = "split"
@@ -82,7 +81,7 @@ def _traits(conv: Convolution) -> dict[str, object]:
         f"{len(conv.kernel)}d": True,
         "grouped": conv.groups > 1,
         "depthwise": conv.groups > 1 and conv.groups == shape(conv.weight)[0],
-        "extended": any(arguments(conv.node)["output_padding"]),
+        "lopsided": len(set(conv.padding or ())) > 1,
         "strided": max(conv.stride) > 1,
         "dilated": max(conv.dilation) > 1,
         "overcropped": any(p >= k for p, k in zip(conv.padding or (), conv.kernel, strict=True)),

@@ -77,6 +77,14 @@ def test_an_operator_is_respelled_where_that_is_the_same(forward, fires):
     run("respell_operators", forward, fires=fires)
 
 
+def test_an_addmm_with_a_weight_becomes_a_linear_layer():
+    def gpt2_style(m, x):
+        return torch.addmm(m.layer.bias, x, m.layer.weight)
+
+    outcome = run("respell_operators", gpt2_style, (3, 4), layer=lambda: nn.Linear(4, 4))
+    assert outcome.find("linear")
+
+
 @pytest.mark.parametrize("has_topk", [False, True])
 @pytest.mark.parametrize("count", [1, 2, 3, 6, 9])
 def test_a_median_is_selected(has_topk, count):
@@ -125,6 +133,18 @@ def test_planes_become_weights():
 
     outcome = run("store_constants", with_planes)
     assert not outcome.find("linspace", "arange", "ones_like", "meshgrid")
+
+
+def test_assignments_to_a_constant_are_carried_out_in_order():
+    def assigned(m, x):
+        steps, bias = x.new_zeros(5, 6), m.layer.bias.clone()
+        early = x + steps
+        steps[1:3, 2:] = 4
+        bias[:2].zero_()
+        return early * steps + bias
+
+    outcome = run("store_constants", assigned, layer=lambda: nn.Linear(2, 6))
+    assert not outcome.find("fill", "zero", "new_zeros", "clone")
 
 
 def filled_later(m, x):

@@ -38,6 +38,6 @@ def passes(is_u55: bool) -> dict[str, dict[str, Any]]:
         **({"core.flatten_conv3d": {"when": ["wide"]}} if is_u55 else {}),
         "core.expand_norms": {},
         "core.select_median": {},
-        "core.store_constants": {"when": ["integers"]},
-        "core.respell_operators": {"when": ["log2", "log_sigmoid", "threshold", "round"]},
+        "core.store_constants": {"when": ["integers", "assigned"]},
+        "core.respell_operators": {"when": ["log2", "log_sigmoid", "threshold", "round", "addmm"]},
     }

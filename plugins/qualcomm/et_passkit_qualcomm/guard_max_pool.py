@@ -61,7 +61,7 @@ class GuardMaxPool(Rewrite[Pools]):
         max_pool(x of rank 3)        ->  squeeze(max_pool(unsqueeze(x)))
 
     With ``ceil_mode`` that keeps a last window of padding alone, which PyTorch drops, and the
-    result grows. Without a batch axis it crashes.
+    result grows. Without a batch axis it crashes, as any max pool does whose stride is left out.
     """
 
     anchors = ("max_pool2d", "max_pool2d_with_indices")
@@ -72,9 +72,8 @@ class GuardMaxPool(Rewrite[Pools]):
         settings = args["kernel_size"], args["stride"] or args["kernel_size"]
         pairs = [list(s) * (2 // len(s)) for s in (*settings, args["padding"], args["dilation"])]
         rows, columns = (Window(*axis) for axis in zip(*pairs, strict=True))
-        if not (rows.padding or columns.padding):
-            return None
-        if args["ceil_mode"]:
+        is_padded = rows.padding or columns.padding
+        if is_padded and args["ceil_mode"]:
             require(is_static(*sizes[-2:]), "its last window depends on a dynamic size")
             height, width = sizes[-2:]
             maxima = value(node) if is_tensor(node) else value(node)[0]
@@ -85,7 +84,8 @@ class GuardMaxPool(Rewrite[Pools]):
                 if down == across:
                     return Pools(node, [(rows, columns, False)])
                 return Pools(node, [(rows, Window(), down), (Window(), columns, across)])
-        return Pools(node, [(rows, columns, args["ceil_mode"])]) if len(sizes) == 3 else None
+        is_fatal = not args["stride"] or (is_padded and len(sizes) == 3)
+        return Pools(node, [(rows, columns, args["ceil_mode"])]) if is_fatal else None
 
     def check(self, pools: Pools, program: Program) -> None:
         require_unfolded(pools.node)

@@ -19,9 +19,7 @@ PASSES: dict[str, dict[str, Any]] = {
     "core.unroll_recurrent": {},
     "core.store_constants": {},
     "core.explicit_padding": {"when": ["asymmetric", "named !2d"]},
-    "core.split_transposed_conv": {
-        "when": ["3d grouped", "3d dilated", "3d extended", "2d depthwise strided"]
-    },
+    "core.split_transposed_conv": {"when": ["3d grouped", "3d lopsided", "2d depthwise strided"]},
     "core.flatten_conv3d": {"when": ["dilated", "depthwise"]},
     "core.slice_padding": {"when": ["!reflect", "1d", "cropping", "unbatched"]},
     "core.split_pools": {"when": _WRONG_POOLS + _REFUSED_POOLS},
