@@ -4,3 +4,9 @@ import os
 os.environ.setdefault("QNN_SDK_ROOT", "")
 # The models are tiny, and the test workers already use every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    from benchmarks.quick_export import list_operators_once
+
+    list_operators_once()

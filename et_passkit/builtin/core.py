@@ -158,6 +158,7 @@ LEGALISING = [
         "store_constants",
         "Store the planes that the graph builds from numbers alone",
         "core.unroll_recurrent",
+        before=[SPLIT_LINEAR.name],
         options=_EVERY_LAYER,
     ),
 ]

@@ -37,8 +37,17 @@ def _log_sigmoid(args: Arguments, program: Program) -> Spelling:
 
 
 def _threshold(args: Arguments, program: Program) -> Spelling:
-    require(args["threshold"] == args["value"], "it jumps at its threshold")
+    if args["threshold"] != args["value"]:
+        return lambda input, threshold, value: input.masked_fill(input <= threshold, value)
     return lambda input, threshold, value: input.clamp(min=threshold) if value else input.relu()
+
+
+def _square(args: Arguments, program: Program) -> Spelling:
+    return lambda input: input**2
+
+
+def _trunc(args: Arguments, program: Program) -> Spelling:
+    return lambda input: input.relu().floor() + input.clamp(max=0).ceil()
 
 
 def _round(args: Arguments, program: Program) -> Spelling | None:
@@ -69,6 +78,8 @@ _SPELLINGS: dict[str, Callable[[Arguments, Program], Spelling | None]] = {
     "log2": _log2,
     "log_sigmoid": _log_sigmoid,
     "threshold": _threshold,
+    "square": _square,
+    "trunc": _trunc,
     "round": _round,
     "stack": _stack,
     "addmm": _addmm,
@@ -82,20 +93,26 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     log2(x)             ->  log(x) / log(2)
     log_sigmoid(x)      ->  -softplus(-x)
     threshold(x, t, t)  ->  clamp(x, min=t)
+    threshold(x, t, v)  ->  masked_fill(x, x <= t, v), which is ``jumping``
+    square(x)           ->  x ** 2
+    trunc(x)            ->  floor(relu(x)) + ceil(clamp(x, max=0))
     round(x, decimals)  ->  round(x * 10 ** decimals) / 10 ** decimals
     stack(xs)           ->  cat([unsqueeze(x) for x in xs])
     addmm(bias, x, w)   ->  linear(x, w transposed, bias)
     ~booleans           ->  logical_not(booleans)
     """
 
-    anchors = traits = tuple(_SPELLINGS)
+    anchors = tuple(_SPELLINGS)
+    traits = (*anchors, "jumping")
     verb = "respelled"
 
     def match(self, node: Node, program: Program) -> tuple[Node, Spelling] | None:
         is_number = value(node).is_floating_point() or op_name(node) == "bitwise_not"
-        if not (is_number and self.is_wanted({op_name(node): True})):
+        args = arguments(node)
+        has = {op_name(node): True, "jumping": args.get("threshold") != args.get("value")}
+        if not (is_number and self.is_wanted(has)):
             return None
-        spelling = _SPELLINGS[op_name(node)](arguments(node), program)
+        spelling = _SPELLINGS[op_name(node)](args, program)
         if spelling is None:
             return None
         require(not written(node), "it works in place")

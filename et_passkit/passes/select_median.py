@@ -50,7 +50,11 @@ class SelectMedian(Rewrite[Node]):
         select = _by_topk if self.has_topk else _by_network
 
         def median(x: Tensor) -> Tensor:
-            rows = x.reshape(1, -1) if dim is None or not x.dim() else x.movedim(dim, -1)
+            if dim is None or x.dim() < 2:
+                rows = x.reshape(1, -1)
+            else:
+                order = sorted(range(x.dim()), key=lambda axis: axis == dim % x.dim())
+                rows = x if order == sorted(order) else x.permute(order)
             return (select(rows) if rows.shape[-1] > 1 else rows).reshape(sizes)
 
         substitute_results(edit, node, [edit.emit(median, operand(node))])

@@ -13,6 +13,7 @@ from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE, MAX_WINDOW
 _POOLS = ["1d average", "3d", "max adaptive", "max dilated", "max 1d of_an_input"]
 _POOLS += ["average unbatched", "average overhanging", "average adaptive uneven", "divisor"]
 _POOLS_ON_U55 = ["long_stride", "long_kernel", "average batched", "average wide_edges"]
+_OPERATORS = ["log2", "log_sigmoid", "square", "trunc", "round", "addmm"]
 _TRANSPOSED = ["1d", "3d", "grouped", "dilated", "overcropped"]
 _RESIZES = ["1d", "3d", "nearest_exact", "cubic", "antialiased"]
 _RESIZES_ON_U55 = ["linear", "nearest batched", "nearest !by_2_4_8"]
@@ -39,5 +40,7 @@ def passes(is_u55: bool) -> dict[str, dict[str, Any]]:
         "core.expand_norms": {},
         "core.select_median": {},
         "core.store_constants": {"when": ["integers", "assigned"]},
-        "core.respell_operators": {"when": ["log2", "log_sigmoid", "threshold", "round", "addmm"]},
+        "core.respell_operators": {
+            "when": [*_OPERATORS, "threshold !jumping" if is_u55 else "threshold"]
+        },
     }
