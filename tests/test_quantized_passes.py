@@ -68,6 +68,10 @@ def shuffle(x):
     return x.view(1, 2, 6, 16, 16).transpose(1, 2).reshape(1, 12, 16, 16)
 
 
+def with_ones(x):
+    return torch.cat([x, torch.ones(1, 1, 16, 16)], 1)
+
+
 def two_branches(m, x):
     left, right = shuffle(torch.cat([m.a(x).relu(), 4 * m.b(x)], 1)).chunk(2, 1)
     return m.c(torch.cat([left, m.d(right)], 1))
@@ -153,6 +157,36 @@ CASES = [
     ("arm.split_depth_to_space", U55, chain(conv(3, 12, 3), lambda: nn.PixelShuffle(2))),
     ("arm.transpose_inputs", U55, chain(conv(3, 8, 3))),
     ("arm.transpose_outputs", U55, chain(conv(3, 3, 1))),
+    (
+        "core.bound_masks",
+        U55,
+        case(lambda m, x: attention(m, x, is_causal=True), TOKENS, **ATTENTION),
+    ),
+    ("core.expand_norms", U55, between(functional.instance_norm)),
+    ("core.explicit_padding", HTP, chain(conv(3, 8, 4, padding="same"))),
+    ("core.flatten_conv3d", U55, chain(lambda: nn.Conv3d(3, 8, 3), shape=(1, 3, 5, 8, 8))),
+    (
+        "core.respell_operators",
+        HTP,
+        between(lambda y: torch.stack([y, 3 * y], 2).flatten(1, 2), channels=24),
+    ),
+    ("core.select_median", U55, between(lambda y: y.unflatten(-1, (4, 4)).median(-1).values)),
+    ("core.slice_padding", HTP, between(lambda y: functional.pad(y, (1, 2, 1, 2), "replicate"))),
+    ("core.split_pools", U55, between(lambda y: functional.avg_pool2d(y, 4))),
+    ("core.split_resizes", U55, between(lambda y: functional.interpolate(y, None, 2, "bilinear"))),
+    ("core.split_transposed_conv", U55, chain(lambda: nn.ConvTranspose2d(3, 8, 4, 3))),
+    ("core.store_constants", HTP, between(with_ones, channels=13)),
+    (
+        "core.unroll_recurrent",
+        HTP,
+        case(lambda m, x: m.a(x)[0], (1, 3, 16), a=lambda: nn.GRU(16, 16, batch_first=True)),
+    ),
+    ("qualcomm.guard_flat_planes", HTP, between(with_ones, channels=13)),
+    (
+        "qualcomm.guard_index_put",
+        HTP,
+        between(lambda y: y.index_put((torch.tensor([0]),) * 2, y[0, 1] / 8)),
+    ),
     ("qualcomm.guard_casts", HTP, between(lambda y: (y * 8).int().float())),
     ("qualcomm.guard_hadamard", HTP, chain(tiny_weights, shape=TOKENS)),
     (

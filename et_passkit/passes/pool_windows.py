@@ -90,10 +90,12 @@ class Pool:
 
     @classmethod
     def at(cls, node: Node) -> Pool | None:
-        """None if a size is dynamic."""
+        """None if a size is dynamic, or nothing comes out."""
         args, rank = arguments(node), int(re.sub(r"\D", "", op_name(node)))
         sizes = (value(node) if is_tensor(node) else value(node)[0]).shape
         if not is_static(*sizes, *shape(args["input"])) or len(node.all_input_nodes) > 1:
+            return None
+        if not sizes.numel():
             return None
         axes, counts = spatial_axes(value(args["input"]), rank), list(map(int, sizes[-rank:]))
         if "output_size" in args:

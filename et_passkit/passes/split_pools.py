@@ -20,6 +20,7 @@ from et_passkit.passes.legalising import (
 )
 from et_passkit.passes.pool_windows import POOLS, Pool, Windows
 
+_SMALL_KERNEL = 8  # Up to this, the U55 can leave padding out of an average.
 _MOST_SLICES = 256  # For one axis. Each is an operator for the vendor's compiler.
 
 
@@ -44,8 +45,8 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
 
     anchors = POOLS
     traits = (
-        "average max adaptive 1d 2d 3d unbatched batched padded overhanging dilated uneven "
-        "long_stride long_kernel wide_edges divisor global tiling even_tiles of_an_input"
+        "average max adaptive 1d 2d 3d unbatched batched of_an_input padded overhanging dilated "
+        "strided uneven tiling even_tiles global long_stride long_kernel wide_edges divisor"
     ).split()
 
     def match(self, node: Node, program: Program) -> tuple[Pool, list[Step]] | None:
@@ -76,10 +77,11 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
             "padded": any(windows.padding for windows in axes),
             "overhanging": any(windows.overhang > windows.padding for windows in axes),
             "dilated": any(windows.dilation > 1 for windows in axes),
+            "strided": any(windows.stride != 1 for windows in axes),
             "uneven": any(windows.stride is None for windows in axes),
             "long_stride": any(_exceeds(windows.stride, self.max_stride) for windows in axes),
             "long_kernel": any(_exceeds(windows.kernel, self.max_kernel) for windows in axes),
-            "wide_edges": has_edges and any(windows.kernel > 8 for windows in axes),
+            "wide_edges": has_edges and any(windows.kernel > _SMALL_KERNEL for windows in axes),
             "tiling": any(windows.kernel == windows.stride != 1 for windows in axes),
             "even_tiles": all(w.are_tiles and w.kernel % 2 == 0 and w.kernel > 2 for w in axes),
             "of_an_input": pool.input.op == "placeholder",

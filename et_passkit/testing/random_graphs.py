@@ -180,7 +180,9 @@ def _shuffle(g: _Writer, a: str) -> str:
 
 def _pad(g: _Writer, a: str) -> str:
     amounts = g.pick((1, 1, 1, 1), (0, 1, 0, 1), (2, 2), (-1, -1, 0, 0), (0, 0, 0, 0, 1, 1))
-    how = g.pick("", "", "", ", value=1.5", ", mode='reflect'")
+    how = g.pick(
+        "", "", "", ", value=1.5", f", mode='{g.pick('reflect', 'replicate', 'circular')}'"
+    )
     return f"F.pad({a}, {amounts}{how})"
 
 
@@ -192,6 +194,28 @@ def _reduction(g: _Writer, a: str) -> str:
         f"{a} + {a}.{op}({g.pick(0, (0, 1), (0, 1, 2), None)})",
         f"F.adaptive_avg_pool1d({a}.flatten(2), {g.pick(1, 2)}).unsqueeze(-1)",
         f"F.{g.pick('max', 'avg')}_pool2d({a}, 2)",
+    )
+
+
+def _troublesome(g: _Writer, a: str) -> str:
+    c, (height, width) = g.shapes[a][1], g.shapes[a][2:]
+    kernel, stride = g.pick(2, 3, 4), g.pick(1, 2, 4)
+    window = f"{kernel}, {stride}, {g.pick(0, 1)}, ceil_mode={g.pick(True, False)}"
+    hidden = f"torch.ones({height}, {width}).triu(1).bool()"
+    if g.pick(True, False, False, False):
+        layer = g.pick(
+            f"nn.ConvTranspose2d({c}, {c}, {kernel}, {stride}, groups={g.pick(1, c)})",
+            f"nn.Conv2d({c}, {c}, 2, padding='same')",
+            f"trained(nn.InstanceNorm2d({c}, affine=True))",
+        )
+        return f"{g.part(layer)}({a})"
+    return g.pick(
+        f"F.{g.pick('max', 'avg')}_pool2d({a}, {window})",
+        f"F.adaptive_{g.pick('max', 'avg')}_pool2d({a}, (3, 2))",
+        f"F.interpolate({a}, None, {g.pick(2, 1.5)}, '{g.pick('nearest', 'bilinear')}')",
+        f"F.normalize({a}, dim={g.pick(1, -1)})",
+        f"{a}.masked_fill({hidden}, {g.pick('-math.inf', -1e4)}).softmax(-1)",
+        f"torch.cat([{a}, torch.ones_like({a}[:, :1])], 1)",
     )
 
 
@@ -260,6 +284,8 @@ _RARE = (_handwritten, _copy, _reduction, _reshaping, _joining, _mutation, _quan
 _PHRASES: tuple[tuple[Callable[[_Writer, str], str], ...], ...] = (
     *((template,) for template in (*_RARE, _space_to_depth, _convolution, _branch, _attention)),
     *((template, _convolution) for template in (_space_to_depth, _shuffle, _pad)),
+    (_troublesome,),
+    (_convolution, _troublesome),
     (_convolution, _activation),
     (_convolution, _attention),
     (_convolution, _reduction),

@@ -10,8 +10,8 @@ from typing import Any
 
 from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE, MAX_WINDOW
 
-_POOLS = ["1d average", "3d", "max adaptive", "max dilated", "max 1d of_an_input"]
-_POOLS += ["average unbatched", "average overhanging", "average adaptive uneven", "divisor"]
+_POOLS = ["1d average", "3d", "max adaptive", "max dilated strided", "max 1d of_an_input"]
+_POOLS += ["average unbatched", "average adaptive uneven", "divisor"]
 _POOLS_ON_U55 = ["long_stride", "long_kernel", "average batched", "average wide_edges"]
 _OPERATORS = ["log2", "log_sigmoid", "square", "trunc", "round", "addmm"]
 _TRANSPOSED = ["1d", "3d", "grouped", "dilated", "overcropped"]

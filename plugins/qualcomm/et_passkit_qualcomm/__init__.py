@@ -84,7 +84,7 @@ GUARD_HADAMARD = _pass(
     DEPTH_TO_SPACE,
 )
 GUARD_MAX_POOL = _pass(
-    "guard_max_pool", "Restate padded max pools that the backend gets wrong", "core.split_pools"
+    "guard_max_pool", "Restate the max pools that the backend gets wrong", "core.split_pools"
 )
 GUARD_FLAT_PLANES = _pass(
     "guard_flat_planes",

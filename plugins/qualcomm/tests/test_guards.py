@@ -134,3 +134,32 @@ def test_a_max_pool_is_restated(forward, sizes, pools):
 )
 def test_other_max_pools_are_left_alone(forward):
     check("guard_max_pool", forward, (1, 2, 9, 9), fires=False, on_runtime=False)
+
+
+@pytest.mark.parametrize(("fill", "fires"), [(0.5, True), (0.0, False)])
+def test_a_flat_plane_is_tied_to_its_neighbour(fill, fires):
+    parts = {"plane": lambda: torch.full((2, 1, 8, 8), fill)}
+    case = Case("", lambda m, x: torch.cat([m.plane, x], 1), parts=parts)
+    assert_pass("qualcomm.guard_flat_planes", *case.build(), fires=fires)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_the_new_values_of_an_index_put_carry_the_range_of_the_old(accumulate):
+    case = Case("", lambda m, x: x.index_put((torch.tensor([1]),), x[0] / 9, accumulate))
+    assert assert_pass("qualcomm.guard_index_put", *case.build()).find("amax")
+
+
+def test_a_cache_keeps_its_index_put():
+    def cached(m, x):
+        return m.cache.index_put_((torch.tensor([1]),), x[0]) + 1
+
+    case = Case("", cached, parts={"cache": lambda: torch.ones(2, 3, 8, 8)})
+    assert_pass("qualcomm.guard_index_put", *case.build(), fires=False, on_runtime=False)
+
+
+def test_a_max_pool_is_given_its_stride():
+    case = Case("", lambda m, x: functional.max_pool2d(x, 4))
+    (pool,) = assert_pass("qualcomm.guard_max_pool", *case.build(), stage="pre_quant").find(
+        "max_pool2d"
+    )
+    assert pool.args[2] == [4, 4]
