@@ -45,7 +45,7 @@ class Gpt2Block(nn.Module):
         sizes = {"n_embd": 64, "n_head": 4, "n_layer": 1, "n_positions": 32, "vocab_size": 8}
         sizes |= {"bos_token_id": 0, "eos_token_id": 0}
         # At the usual 0.02, attention is uniform and adds almost nothing to the residual.
-        config = transformers.GPT2Config(**sizes, initializer_range=0.15, use_cache=False)  # type: ignore[arg-type]
+        config = transformers.GPT2Config(**sizes, initializer_range=0.15, use_cache=False)
         self.model = transformers.GPT2Model(config)
 
     def forward(self, embeddings: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def _swin_v2() -> nn.Module:
 
 
 def blocks() -> dict[str, tuple[nn.Module, tuple[Tensor, ...]]]:
-    built = {}
+    built: dict[str, tuple[nn.Module, tuple[Tensor, ...]]] = {}
     for name, make, shape in (
         ("swin_v2_block", _swin_v2, (1, 8, 8, 32)),
         ("unet", UNet, (1, 3, 32, 32)),

@@ -1,4 +1,4 @@
-"""The models of ExecuTorch's backend operator suite, stock beside ours.
+"""ExecuTorch's backend operator suite, or our own sets of models, stock beside ours.
 
 make bench NAME=suite ARGS="--every 8 --targets u55 --match pool"
 
@@ -84,17 +84,21 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="and start at this one")
     parser.add_argument("--seconds", type=float, default=300, help="the limit for one model")
     parser.add_argument("--results", type=Path, default=Path("build/suite.jsonl"))
+    parser.add_argument("--reuse-stock", action="store_true", help="where no pass fires early")
     arguments = parser.parse_args()
 
     matching = [item for item in SETS[arguments.set]().items() if arguments.match.search(item[0])]
     chosen = dict(matching[arguments.first :: arguments.every])
+    survey = Survey(chosen, arguments.results, arguments.seconds, arguments.reuse_stock)
     outcomes = []
-    for outcome in Survey(chosen, arguments.results, arguments.seconds).run(
-        arguments.targets, arguments.flows
-    ):
+    for outcome in survey.run(arguments.targets, arguments.flows):
         print(outcome.model, outcome.target, outcome.flow, outcome, flush=True)
         outcomes.append(outcome)
     print(table(outcomes))
+    for outcome in outcomes:
+        stock = survey.known.get((outcome.model, outcome.target, "stock"))
+        if stock and VERDICTS.index(outcome.verdict) > VERDICTS.index(stock.verdict):
+            print(f"Worse than stock: {outcome.model} on {outcome.target}: {stock} → {outcome}")
 
 
 if __name__ == "__main__":

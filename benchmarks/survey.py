@@ -47,6 +47,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     quantized_db: float | None = None
     passes: list[str] = []
     error: str = ""
+    is_reused: bool = False
 
     @property
     def verdict(self) -> str:
@@ -69,10 +70,20 @@ class Outcome(msgspec.Struct, omit_defaults=True):
 
 
 class Survey:
-    """Outcomes are appended to ``results`` as they come, and those found there are not redone."""
+    """Outcomes are appended to ``results`` as they come, and those found there are not redone.
 
-    def __init__(self, models: Mapping[str, Subject], results: Path, seconds: float) -> None:
+    With ``reuses_stock``, a model that no pre-quant pass changes is not lowered a second time.
+    """
+
+    def __init__(
+        self,
+        models: Mapping[str, Subject],
+        results: Path,
+        seconds: float,
+        reuses_stock: bool = False,
+    ) -> None:
         self._models, self._results, self._seconds = models, results, seconds
+        self._reuses_stock = reuses_stock
         self._worker: Worker | None = None
         results.parent.mkdir(parents=True, exist_ok=True)
         results.touch()
@@ -89,7 +100,8 @@ class Survey:
     def _add(self, name: str, target: str, flow: Flow) -> Outcome:
         self._worker = self._worker or Worker(self._measure, self._seconds)
         try:
-            outcome = self._worker(name, target, flow)
+            stock = self.known.get((name, target, "stock")) if self._reuses_stock else None
+            outcome = self._worker(name, target, flow, stock)
         except ToolError as error:  # What raised may have left the vendor's stack in any state.
             self._worker.close()
             self._worker, outcome = None, Outcome(name, target, flow, error=str(error)[:400])
@@ -98,10 +110,12 @@ class Survey:
         self.known[name, target, flow] = outcome
         return outcome
 
-    def _measure(self, name: str, target: str, flow: Flow) -> Outcome:
+    def _measure(self, name: str, target: str, flow: Flow, stock: Outcome | None) -> Outcome:
         warnings.simplefilter("ignore", et_passkit.PasskitWarning)
         model, inputs = copy.deepcopy(self._models[name])
         plan = et_passkit.plan(TARGETS[target], only=[] if flow == "stock" else None)
+        if stock and not stock.error and not _is_changed(model, inputs, TARGETS[target]):
+            return msgspec.structs.replace(stock, flow=flow, is_reused=True)
         edge = et_passkit.lower(model, inputs, plan, quantizer="int8", validation=False)
         outcome = Outcome(
             name, target, flow, len(Program(edge.exported_program()).find({DELEGATE}))
@@ -121,6 +135,12 @@ def _warm_up() -> None:
     with silenced():
         model, inputs = nn.Linear(4, 4), (torch.ones(1, 4),)
         et_passkit.lower(model, inputs, TARGETS["u55"], quantizer="int8", validation=False)
+
+
+def _is_changed(model: nn.Module, inputs: tuple[Any, ...], target: str) -> bool:
+    plan = et_passkit.plan(target, verify=False)
+    plan.pre_quant(torch.export.export(model, inputs))
+    return any(record.changed for record in plan.report.passes)
 
 
 def _runner(edge: Any, target: str) -> Callable[..., Any]:

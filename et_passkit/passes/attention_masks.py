@@ -18,6 +18,7 @@ from et_passkit.engine import (
     only_user,
     op_name,
     operand,
+    same_shape,
     same_size,
     shape,
     value,
@@ -31,21 +32,10 @@ BOUND_WHEN_CALIBRATING = "et_passkit.bound_mask"
 """The key of ``node.meta`` on masked scores, or an attention, whose masks calibration is to make
 shallower. It holds the softmax's dim, since a later pass may expand the softmax itself."""
 
-_BUILD_MASKS = MOVEMENTS | {
-    *("expand", "expand_as", "repeat", "to", "type_as", "tril", "triu", "index", "sym_size"),
-    *(
-        "full",
-        "ones",
-        "zeros",
-        "arange",
-        "scalar_tensor",
-        "rsub",
-        "__and__",
-        "__or__",
-        "__invert__",
-    ),
-    *("full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"),
-}
+_BUILD_MASKS = MOVEMENTS | frozenset(
+    "expand expand_as repeat to type_as tril triu index rsub full ones zeros arange scalar_tensor "
+    "full_like ones_like zeros_like new_full new_ones new_zeros".split()
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +49,7 @@ class Fill:
     @classmethod
     def of(cls, condition: Node, hides_where: bool, value: float) -> Fill:
         while op_name(condition) in ("bitwise_not", "logical_not", "__invert__"):
-            if operand(condition).meta["val"].dtype != torch.bool:
+            if value(operand(condition)).dtype != torch.bool:
                 break
             condition, hides_where = operand(condition), not hides_where
         return cls(condition, hides_where, value)
@@ -176,10 +166,14 @@ def built_from(mask: Node) -> list[Node] | None:
     return sorted(seen)
 
 
+def is_template_for(user: Node) -> bool:
+    """Whether a node takes only a shape or a dtype from its operands."""
+    return op_name(user).endswith("_like") or op_name(user).startswith("new_")
+
+
 def _carries_floats(source: Node, user: Node) -> bool:
     """Wherever booleans, integers or a shape came from, they bring no huge value along."""
-    is_template = op_name(user).endswith("_like") or op_name(user).startswith("new_")
-    return is_tensor(source) and value(source).is_floating_point() and not is_template
+    return is_tensor(source) and value(source).is_floating_point() and not is_template_for(user)
 
 
 def _step(node: Node, program: Program) -> tuple[Node, Node | Fill] | None:
@@ -201,18 +195,12 @@ def _step(node: Node, program: Program) -> tuple[Node, Node | Fill] | None:
         choices = [(first, second, condition, False), (second, first, condition, True)]
     for scores, filler, condition, hides_where in choices:
         number = program.constant(filler) if isinstance(filler, Node) else torch.tensor(filler)
-        if number is not None and number.numel() == 1 and number <= HIDING:
-            return (
-                (scores, Fill.of(condition, hides_where, float(number)))
-                if _is_like(scores, node)
-                else None
-            )
+        hides = number is not None and number.numel() == 1 and number <= HIDING
+        if number is not None and hides and _is_like(scores, node):
+            return scores, Fill.of(condition, hides_where, float(number))
     return None
 
 
 def _is_like(scores: Any, result: Node) -> bool:
-    if not is_tensor(scores) or value(scores).dtype != value(result).dtype:
-        return False
-    return len(shape(scores)) == len(shape(result)) and all(
-        map(same_size, shape(scores), shape(result))
-    )
+    is_same_type = is_tensor(scores) and value(scores).dtype == value(result).dtype
+    return is_same_type and same_shape(shape(scores), shape(result))

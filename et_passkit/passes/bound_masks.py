@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.engine import Editor, Program, Rewrite, arguments, is_static, require, shape, value
+from et_passkit.engine.aliasing import bases, written
 from et_passkit.passes.attention_masks import (
     ATTENTION,
     BOUND_WHEN_CALIBRATING,
@@ -81,20 +82,17 @@ class BoundMasks(Rewrite[Masks]):
         for step in softmax.steps:
             known = program.constant(step.condition if isinstance(step, Fill) else step)
             so_far = torch.zeros(()) if fixed is None else fixed
-            if isinstance(step, Fill) and known is None:
-                fills.append(step)
+            if known is None:
+                fills += [step] if isinstance(step, Fill) else []
+                is_open |= not isinstance(step, Fill)
             elif isinstance(step, Fill):
                 fixed = torch.where(known == step.hides_where, step.value, so_far)
-            elif known is None:
-                is_open = True
             elif (known <= HIDING).any():
                 fixed = so_far + known
             else:
                 biases.append(step)
         if fixed is not None:
-            fixed = (
-                fixed[(None,) * (-softmax.dim - fixed.dim())] if (fixed <= HIDING).any() else None
-            )
+            fixed = _with_axis(fixed, softmax.dim) if (fixed <= HIDING).any() else None
         if fixed is None and not fills and not is_open:
             return None
         return Masks(softmax, fixed, biases, fills, is_open)
@@ -108,6 +106,9 @@ class BoundMasks(Rewrite[Masks]):
         steps = [s.condition if isinstance(s, Fill) else s for s in masks.softmax.steps]
         is_changed = any(program.is_written(step, after=first) for step in steps)
         require(not is_changed, "its mask is changed in place")
+        if source := next(iter(written(first)), None):
+            is_own = source.op == "call_function" and bases(source) == [source]
+            require(is_own, "it masks, in place, scores that are kept elsewhere")
 
     def replace(self, masks: Masks, edit: Editor) -> None:
         softmax = masks.softmax
@@ -149,6 +150,11 @@ def _keep(fill: Fill, condition: Tensor, dtype: torch.dtype) -> Tensor:
     return condition.to(dtype) * -1.0 + 1.0 if fill.hides_where else condition.to(dtype)
 
 
+def _with_axis(mask: Tensor, dim: int) -> Tensor:
+    """``dim`` counts from the end, where a mask that is broadcast may lack it."""
+    return mask[(None,) * (-dim - mask.dim())] if mask.dim() < -dim else mask
+
+
 def _bounded(masks: Masks) -> functools.partial[Tensor]:
     """The softmax's stand-in, with its weights."""
     softmax, fixed, dtype = masks.softmax, masks.fixed, value(masks.softmax.node).dtype
@@ -174,14 +180,14 @@ def _weights(
 ) -> Tensor:
     """A row that is wholly hidden gives zeros under -inf, and equal weights under a finite mask."""
     dim = masks.softmax.dim
-    scores = functools.reduce(
-        torch.add, [masks.softmax.scores(*operands), *biases, *[bias] * (bias is not None)]
-    )
+    scores = masks.softmax.scores(*operands)
+    for term in biases if bias is None else [*biases, bias]:
+        scores = scores + term
     for fill, condition in zip(masks.fills, conditions, strict=True):
         own = _keep(fill, condition, scores.dtype)
         keep = show = own if keep is None else keep * own
         if fill.value > -math.inf:
-            show = keep + (keep[(None,) * (-dim - keep.dim())].amax(dim, keepdim=True) * -1.0 + 1.0)
+            show = keep + (_with_axis(keep, dim).amax(dim, keepdim=True) * -1.0 + 1.0)
     assert keep is not None and show is not None
     margin = math.log(scores.shape[dim] / leak)
     lifted = scores + (margin - scores.amin(dim, keepdim=True))

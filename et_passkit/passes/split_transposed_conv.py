@@ -106,8 +106,8 @@ def _dense(conv: Convolution, weight: Tensor) -> Tensor:
 
 
 def _phase(weight: Tensor, strides: tuple[int, ...], offsets: tuple[int, ...]) -> Tensor:
-    taps = (slice(offset, None, stride) for offset, stride in zip(offsets, strides, strict=True))
-    return weight[(..., *taps)].flip(list(range(2, weight.dim())))
+    taps = [slice(offset, None, stride) for offset, stride in zip(offsets, strides, strict=True)]
+    return weight[slice(None), slice(None), *taps].flip(list(range(2, weight.dim())))
 
 
 def _split(

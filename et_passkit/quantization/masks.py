@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from et_passkit.contracts.errors import PasskitWarning
 from et_passkit.engine import Program, is_tensor, op_name, users, value
 from et_passkit.engine.internals import pytree
+from et_passkit.engine.provenance import locate
 from et_passkit.passes.attention_masks import (
     BOUND_WHEN_CALIBRATING,
     HIDING,
     Fill,
     MaskedSoftmax,
     built_from,
+    is_template_for,
 )
 from et_passkit.quantization.calibration import Call
 from et_passkit.verification.interpreter import Semantics, node_values
@@ -41,6 +45,10 @@ class MarkedMasks:
         self._inputs = program.user_inputs()
         self._values |= dict(zip(self._inputs, sample.values, strict=True))
         self._depth = max(map(self._depth_for, marked), default=math.inf)
+        added = (step for softmax in marked for step in softmax.steps if isinstance(step, Node))
+        # The masks that have hidden nothing so far, each with the inputs that could change that.
+        idle = (mask for mask in added if not self._read(mask).any())
+        self._idle = {mask: _ancestors(mask) & {*filter(is_tensor, self._inputs)} for mask in idle}
 
     def bound_constants(self) -> None:
         """Change the module's numbers and weights, which must be its own."""
@@ -58,9 +66,24 @@ class MarkedMasks:
     def bounded(self, call: Call) -> Call:
         """A batch for the observers. Later, quantizing an input saturates it at the same depth."""
         leaves, tree = pytree.tree_flatten(call)
-        pairs = zip(self._inputs, leaves, strict=True)
+        pairs = list(zip(self._inputs, leaves, strict=True))
+        watched = set[Node]().union(*self._idle.values())
+        varied = {n for n, item in pairs if n in watched and not item.equal(self._values[n])}
+        self._idle = {
+            mask: given for mask, given in self._idle.items() if given and not given & varied
+        }
         raised = [self._raised(item) if node in self._builders else item for node, item in pairs]
         return pytree.tree_unflatten(raised, tree)
+
+    def warn_of_idle_masks(self) -> None:
+        if self._idle:
+            place = locate(mask := next(iter(self._idle))) or mask.name
+            warnings.warn(
+                f"The attention mask at {place} hides nothing in the calibration data, so its "
+                "scale cannot hide anything later. Calibrate on a batch with padding too.",
+                PasskitWarning,
+                stacklevel=2,
+            )
 
     def _raised(self, item: Any) -> Any:
         if isinstance(item, Tensor):
@@ -101,4 +124,14 @@ def _builders(marked: list[MaskedSoftmax]) -> set[Node]:
     for node in sorted({n for mask in masks for n in built_from(mask) or ()}, reverse=True):
         if is_tensor(node) and value(node).is_floating_point() and found.issuperset(users(node)):
             found.add(node)
+    return found
+
+
+def _ancestors(node: Node) -> set[Node]:
+    """The nodes whose values a node depends on, and itself."""
+    found, pending = {node}, [node]
+    while pending:
+        if not is_template_for(later := pending.pop()):
+            pending += set(later.all_input_nodes) - found
+            found.update(later.all_input_nodes)
     return found

@@ -80,6 +80,7 @@ def observe(
         for call in itertools.chain([first], calls):
             args, kwargs = _copied(masks.bounded(call))
             observed(*args, **kwargs)
+    masks.warn_of_idle_masks()
     return observed, first
 
 

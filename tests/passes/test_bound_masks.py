@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import et_passkit
+from et_passkit.api.toolchains import toolchain_of
 from et_passkit.engine.internals import pytree
 from et_passkit.passes.attention_masks import BOUND_WHEN_CALIBRATING
 from et_passkit.quantization.calibration import as_call
@@ -52,6 +53,11 @@ def bound(model, inputs, **expectations):
     return assert_pass(
         "core.bound_masks", model, inputs, target="arm", on_runtime=False, **expectations
     )
+
+
+def quantized(program, example, calibration=None):
+    quantizer = toolchain_of(et_passkit.plan("arm:ethos-u85-256")).quantizer()
+    return quantize(program, as_call(example), quantizer, calibration, None).program.module()
 
 
 def is_marked(outcome):
@@ -120,16 +126,28 @@ def test_no_score_is_high_enough_to_show_through():
 @pytest.mark.main_version
 @pytest.mark.parametrize("name", OPEN)
 def test_any_other_mask_is_bounded_by_calibration(name):
-    from et_passkit_arm.toolchain import EthosU
-
     model, inputs = OPEN[name]
     outcome = bound(model, inputs)
     assert is_marked(outcome) and not outcome.find("amin")
     kept = [tensor.clone() for tensor in pytree.tree_leaves((inputs, model.state_dict()))]
-    quantizer = EthosU(et_passkit.Context("arm", "ethos-u85-256")).quantizer()
-    quantized = quantize(outcome.program, as_call(inputs), quantizer, None, None).program
-    assert sqnr_db(model(*inputs), quantized.module()(*inputs)) > 22
+    assert sqnr_db(model(*inputs), quantized(outcome.program, inputs)(*inputs)) > 22
     assert all(map(torch.equal, kept, pytree.tree_leaves((inputs, model.state_dict()))))
+
+
+@pytest.mark.main_version
+def test_a_mask_that_the_calibration_never_uses_is_a_warning():
+    model, padded = OPEN["from ones and zeros"]
+    program, full = bound(model, padded).program, (*padded[:3], torch.ones_like(padded[3]))
+    with pytest.warns(et_passkit.PasskitWarning, match="hides nothing in the calibration data"):
+        quantized(program, full)
+    assert sqnr_db(model(*padded), quantized(program, full, [full, padded])(*padded)) > 22
+
+
+def test_scores_that_the_caller_owns_are_still_masked_in_place():
+    model, inputs = build(
+        lambda q, k, v, keep: q.masked_fill_(~keep, -math.inf).softmax(-1), PAST[:, :4]
+    )
+    assert "kept elsewhere" in bound(model, inputs, fires=False).remarks
 
 
 def test_a_bias_alone_is_no_mask():

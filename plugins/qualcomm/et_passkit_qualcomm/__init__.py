@@ -19,14 +19,11 @@ _CHIPS = (
 
 def _pass(name: str, summary: str, *after: PassSpec | str, **fields: Any) -> PassSpec:
     """The pass ``qualcomm.some_name`` is the class ``SomeName`` in the module ``some_name``."""
+    earlier = (item if isinstance(item, str) else item.name for item in after)
     return PassSpec(
         f"qualcomm.{name}",
         f"{__name__}.{name}:{name.title().replace('_', '')}",
-        after=[
-            "core.remove_redundant_ops",
-            "core.fold_batch_norm",
-            *(getattr(a, "name", a) for a in after),
-        ],
+        after=["core.remove_redundant_ops", "core.fold_batch_norm", *earlier],
         summary=summary,
         **fields,
     )
