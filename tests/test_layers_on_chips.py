@@ -11,7 +11,6 @@ import et_passkit
 from benchmarks import suite
 from benchmarks.layers import layers
 from benchmarks.survey import TARGETS, Survey
-from et_passkit.testing import Case
 
 pytestmark = pytest.mark.main_version
 LAYERS = layers()
@@ -40,20 +39,22 @@ def test_a_layer_comes_out_whole_and_right(chip, name):
     assert cost.sqnr_db >= 28
 
 
-def with_a_scan(m, x):
-    return m.conv(x).cummax(-1).values
+class Scan(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).cummax(-1).values
 
 
 @pytest.mark.parametrize(
     ("chip", "reason"), [("u55", "TOSA-1.0"), ("htp", "has no builder for aten.cummax.default")]
 )
 def test_what_stays_on_the_cpu_is_named_with_its_line_and_reason(chip, reason):
-    model, inputs = Case("", with_a_scan, parts={"conv": lambda: nn.Conv2d(3, 4, 1)}).build()
+    model, inputs = Scan(3, 4, 1).eval(), (torch.randn(1, 3, 8, 8),)
     plan = et_passkit.plan(target_for(chip))
     config = EdgeCompileConfig(_check_ir_validity=False)
     et_passkit.lower(model, inputs, plan, quantizer="int8", validation=False, compile_config=config)
     (left,) = plan.report.on_cpu
-    assert (left.operator, left.location.code) == ("cummax", "return m.conv(x).cummax(-1).values")
+    assert left.operator == "cummax"
+    assert left.location.code == "return super().forward(x).cummax(-1).values"
     assert reason in left.text
     assert f"backend: {left}" in str(plan.report)
     assert "Left on the CPU: 1" in plan.report.to_html()

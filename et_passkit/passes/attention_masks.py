@@ -47,12 +47,12 @@ class Fill:
     value: float
 
     @classmethod
-    def of(cls, condition: Node, hides_where: bool, value: float) -> Fill:
+    def of(cls, condition: Node, hides_where: bool, filler: float) -> Fill:
         while op_name(condition) in ("bitwise_not", "logical_not", "__invert__"):
             if value(operand(condition)).dtype != torch.bool:
                 break
             condition, hides_where = operand(condition), not hides_where
-        return cls(condition, hides_where, value)
+        return cls(condition, hides_where, filler)
 
 
 @dataclass

@@ -108,9 +108,8 @@ def _is_operand(result: torch.Tensor, node: Node, args: Any) -> bool:
 def _draws(node: Node) -> bool:
     """Attention and recurrent layers are tagged as random even where they drop nothing out."""
     args = arguments(node)
-    is_idle = args.get("dropout_p") == 0 or (
-        "hx" in args and not (args["train"] and args["dropout"])
-    )
+    drops_between_layers = args.get("train") and args.get("dropout")
+    is_idle = args.get("dropout_p") == 0 or ("hx" in args and not drops_between_layers)
     return is_random(node) and not is_idle
 
 
