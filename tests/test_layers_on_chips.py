@@ -45,7 +45,11 @@ class Scan(nn.Conv2d):
 
 
 @pytest.mark.parametrize(
-    ("chip", "reason"), [("u55", "TOSA-1.0"), ("htp", "has no builder for aten.cummax.default")]
+    ("chip", "reason"),
+    [
+        ("u55", "Not included in BaseTOSASupportList"),
+        ("htp", "has no builder for aten.cummax.default"),
+    ],
 )
 def test_what_stays_on_the_cpu_is_named_with_its_line_and_reason(chip, reason):
     model, inputs = Scan(3, 4, 1).eval(), (torch.randn(1, 3, 8, 8),)
