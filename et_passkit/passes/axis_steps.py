@@ -38,10 +38,16 @@ class Axis:
         return (own, other) if self.dim == HEIGHT else (other, own)
 
     def filter(self, taps: Tensor, stride: int = 1, padding: int = 0) -> Step:
-        """A depthwise convolution. Unlike a pool's, its result gets a scale of its own."""
-        weight = taps.to(self.dtype).repeat(self.channels).view(-1, 1, *self.pair(len(taps), 1))
-        settings = self.pair(stride, 1), self.pair(padding, 0), 1, self.channels
-        return lambda x: functional.conv2d(x, weight, None, *settings)
+        """A convolution along this axis. Unlike a pool's, its result gets a scale of its own."""
+        kernel = taps.reshape(self.pair(len(taps), 1))
+        return self.depthwise(kernel, self.pair(stride, 1), self.pair(padding, 0))
+
+    def depthwise(
+        self, kernel: Tensor, stride: Sequence[int] = (1, 1), padding: Sequence[int] = (0, 0)
+    ) -> Step:
+        """One kernel for every channel."""
+        weight = kernel.to(self.dtype).repeat(self.channels, 1, 1, 1)
+        return lambda x: functional.conv2d(x, weight, None, stride, padding, 1, self.channels)
 
     def require_room_for_matrix(self, outputs: int) -> None:
         weights = self.size * outputs

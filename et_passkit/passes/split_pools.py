@@ -51,7 +51,7 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
 
     def match(self, node: Node, program: Program) -> tuple[Pool, list[Step]] | None:
         pool = Pool.at(node)
-        if pool is None or not self.is_wanted(self._traits(pool)):
+        if pool is None or self._is_one_step(pool) or not self.is_wanted(self._traits(pool)):
             return None
         require_plain_floats(pool.input, program)
         require_values_alone(node)
@@ -64,6 +64,18 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
     def replace(self, match: tuple[Pool, list[Step]], edit: Editor) -> None:
         pool, steps = match
         substitute_results(edit, pool.node, [edit.emit(separably, pool.input, *steps)])
+
+    def _is_one_step(self, pool: Pool) -> bool:
+        """Whether it is a max pool such as this pass builds, which has no simpler form."""
+        if pool.is_average or pool.is_adaptive or len(pool.windows) != 2:
+            return False
+        acting = [windows for windows in pool.windows if not windows.change_nothing]
+        is_one_pool = len(acting) == 1 and self._fits_one_pool(acting[0])
+        return is_one_pool and len(shape(pool.input)) == 4
+
+    def _fits_one_pool(self, windows: Windows) -> bool:
+        is_long = _exceeds(windows.kernel, self.max_kernel)
+        return windows.dilation == 1 and not (is_long or _exceeds(windows.stride, self.max_stride))
 
     def _traits(self, pool: Pool) -> dict[str, object]:
         axes, sizes = pool.windows, shape(pool.input)
@@ -125,11 +137,10 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
             settings = axis.pair(kernel, 1), axis.pair(stride, 1), axis.pair(padding, 0), 1
             return lambda x: functional.max_pool2d(x, *settings, ceil_mode)
 
-        if stride and windows.dilation == 1 and not _exceeds(kernel, self.max_kernel):
-            if not _exceeds(stride, self.max_stride):
-                return pool(kernel, stride, windows.padding, windows.overhang > windows.padding)
-            if windows.are_tiles:
-                return axis.tiles(kernel, pool(kernel))
+        if stride and self._fits_one_pool(windows):
+            return pool(kernel, stride, windows.padding, windows.overhang > windows.padding)
+        if windows.are_tiles and not _exceeds(kernel, self.max_kernel):
+            return axis.tiles(kernel, pool(kernel))
 
         # Runs of one length cover every window, since a maximum may read a position twice.
         positions = windows.positions()

@@ -99,8 +99,9 @@ class SplitResizes(Legalising[tuple[Node, list[Step]]]):
         if not self.is_wanted(has):
             return None
         require_plain_floats(node, program)
-        step = _selection if resize.mode.startswith("nearest") else _interpolation
-        return node, [step(resize, index) for index in range(len(axes))]
+        if resize.mode.startswith("nearest"):
+            return node, [_selection(resize, index) for index in range(len(axes))]
+        return node, _interpolations(resize)
 
     def replace(self, match: tuple[Node, list[Step]], edit: Editor) -> None:
         node, steps = match
@@ -124,24 +125,54 @@ def _selection(resize: Resize, index: int) -> Step:
     return lambda x: axis.interleave([take(x, axis.dim, phase) for phase in phases])
 
 
-def _interpolation(resize: Resize, index: int) -> Step:
-    axis, factor = resize.axes[index], resize.whole_factor(index)
-    if factor == 1:
-        return unchanged
+def _interpolations(resize: Resize) -> list[Step]:
+    taps = [_taps(resize, index) for index in range(len(resize.axes))]
+    match taps:
+        case [Tensor() as down, Tensor() as across] if len(down) * len(across) <= MOST_PHASES:
+            return _whole_plane(resize, down, across)
+    return [_interpolation(resize, index, own) for index, own in enumerate(taps)]
+
+
+def _taps(resize: Resize, index: int) -> Tensor | None:
+    """A row for each phase, if the weights repeat along the axis."""
+    factor = resize.whole_factor(index)
     is_periodic = resize.mode in _REACH and not arguments(resize.node)["align_corners"]
-    if not (is_periodic and factor and factor <= MOST_PHASES):
-        return _matrix(resize, index)
+    if not (is_periodic and factor and 1 < factor <= MOST_PHASES):
+        return None
     reach = _REACH[resize.mode]
-    span = 2 * reach + 1
-    responses = resize.applied_to(torch.eye(span, dtype=axis.dtype), index, span * factor)
-    filters = [axis.filter(responses[:, reach * factor + phase]) for phase in range(factor)]
-    edges_repeated = [0] * reach + list(range(axis.size)) + [axis.size - 1] * reach
+    impulses = torch.eye(2 * reach + 1, dtype=resize.axes[index].dtype)
+    responses = resize.applied_to(impulses, index, len(impulses) * factor)
+    return responses[:, reach * factor : (reach + 1) * factor].T
+
+
+def _interpolation(resize: Resize, index: int, taps: Tensor | None) -> Step:
+    if taps is None:
+        return unchanged if resize.whole_factor(index) == 1 else _matrix(resize, index)
+    axis = resize.axes[index]
+    filters = [axis.filter(phase) for phase in taps]
 
     def step(x: Tensor) -> Tensor:
-        padded = take(x, axis.dim, edges_repeated)
+        padded = _edges_repeated(x, resize, axis)
         return axis.interleave([phase(padded) for phase in filters])
 
     return step
+
+
+def _whole_plane(resize: Resize, down: Tensor, across: Tensor) -> list[Step]:
+    """Both axes in one convolution, so that a quantized result is rounded once."""
+    height, width = resize.axes
+    filters = [[height.depthwise(torch.outer(row, column)) for column in across] for row in down]
+
+    def step(x: Tensor) -> Tensor:
+        padded = _edges_repeated(x, resize, width)
+        return height.interleave([width.interleave([f(padded) for f in row]) for row in filters])
+
+    return [lambda x: _edges_repeated(x, resize, height), step]
+
+
+def _edges_repeated(x: Tensor, resize: Resize, axis: Axis) -> Tensor:
+    reach = _REACH[resize.mode]
+    return take(x, axis.dim, [0] * reach + list(range(axis.size)) + [axis.size - 1] * reach)
 
 
 def _matrix(resize: Resize, index: int) -> Step:
