@@ -105,6 +105,20 @@ def test_other_threads_are_not_intercepted():
     assert seen == [1, 2] and Owner.answer is original
 
 
+def test_a_later_interception_runs_inside_an_earlier_one():
+    class Owner:
+        def answer(self):
+            return 1
+
+    with intercepted(Owner, "answer", lambda run, self: run(self) * 10):
+        with intercepted(Owner, "answer", lambda run, self: run(self) + 1):
+            assert Owner().answer() == 20
+        assert Owner().answer() == 10
+    missing = intercepted(Owner, "question", print)
+    with pytest.raises(et_passkit.PasskitError, match="Owner has no question"), missing:
+        pass
+
+
 @pytest.mark.parametrize(
     ("rounding", "status"),
     [
