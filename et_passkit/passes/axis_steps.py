@@ -94,6 +94,8 @@ def spatial_axes(like: Tensor, count: int) -> list[Axis]:
 
 def separably(x: Tensor, *steps: Step) -> Tensor:
     """Apply a step for each of one to three `spatial_axes`, with or without a batch."""
+    if all(step is unchanged for step in steps):
+        return x  # Vela fails on a delegate of reshapes that undo each other.
     if x.dim() == len(steps) + 1:
         return separably(x.unsqueeze(0), *steps).squeeze(0)
     if len(steps) == 1:

@@ -15,6 +15,7 @@ from et_passkit.engine.ops import MOVEMENTS, arguments, is_random, is_tensor, op
 from et_passkit.engine.program import Program
 from et_passkit.engine.quantization import qparams_of
 from et_passkit.verification.evaluator import Kernel
+from et_passkit.verification.tolerance import magnitude
 
 _EXACT = MOVEMENTS | frozenset(
     "to type_as copy dequantize pad expand repeat gather index index_select embedding where "
@@ -58,14 +59,9 @@ def wide(nodes: Collection[Node], noise: torch.Generator | None = None) -> Kerne
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
             return tensor.clone()
-        is_half = tensor.itemsize < 4
-        wider = tensor.to(torch.float32 if is_half else torch.float64, copy=True)
+        wider = tensor.to(torch.float32 if tensor.itemsize < 4 else torch.float64, copy=True)
         if noise is not None:
-            # Of either sign, and never near zero, so that one operand alone always moves a result.
-            steps = torch.rand(tensor.shape, generator=noise) - 0.5
-            steps += 0.5 * steps.sign()
-            size = (_NOISE_IN_HALF_PRECISION if is_half else _NOISE) * torch.finfo(tensor.dtype).eps
-            wider *= 1 + size * steps.to(wider.dtype)
+            wider *= 1 + _last_places(tensor, noise).to(wider.dtype)
         return wider
 
     def narrow_again(tensor: torch.Tensor) -> torch.Tensor:
@@ -75,11 +71,35 @@ def wide(nodes: Collection[Node], noise: torch.Generator | None = None) -> Kerne
         if node not in nodes:
             return NotImplemented
         try:
-            return _recomputed(node, args, kwargs, widen)
+            result = _recomputed(node, args, kwargs, widen)
         except (RuntimeError, AssertionError):  # quantize, for one, takes only float32.
-            return _recomputed(node, args, kwargs, narrow_again)
+            result = _recomputed(node, args, kwargs, narrow_again)
+        if noise is not None and _is_recurrent(node):
+            _disturb_state(pytree.tree_leaves(result), noise)
+        return result
 
     return kernel
+
+
+def _last_places(like: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
+    """Relative errors of either sign, never near zero, so that one alone always moves a result."""
+    steps = torch.rand(like.shape, generator=noise, dtype=torch.float32) - 0.5
+    units = _NOISE_IN_HALF_PRECISION if like.itemsize < 4 else _NOISE
+    return units * torch.finfo(like.dtype).eps * (steps + 0.5 * steps.sign())
+
+
+def _is_recurrent(node: Node) -> bool:
+    return "hx" in arguments(node)
+
+
+def _disturb_state(results: list[torch.Tensor], noise: torch.Generator) -> None:
+    """A recurrent layer rounds its state at each step, and terms of that size then cancel.
+
+    Behind saturated gates, no noise in its operands shows that.
+    """
+    size = max(float(magnitude(result).max()) for result in results)
+    for result in results:
+        result += size * _last_places(result, noise)
 
 
 def _recomputed(
@@ -109,7 +129,7 @@ def _draws(node: Node) -> bool:
     """Attention and recurrent layers are tagged as random even where they drop nothing out."""
     args = arguments(node)
     drops_between_layers = args.get("train") and args.get("dropout")
-    is_idle = args.get("dropout_p") == 0 or ("hx" in args and not drops_between_layers)
+    is_idle = args.get("dropout_p") == 0 or (_is_recurrent(node) and not drops_between_layers)
     return is_random(node) and not is_idle
 
 

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from et_passkit import VerificationError
+from et_passkit.passes import unroll_recurrent
 from et_passkit.testing import Case, assert_pass, trained
 
 EVERY_LAYER = {"when": [""]}
@@ -117,6 +119,20 @@ def test_a_long_median_needs_topk():
 def test_a_recurrent_layer_is_unrolled(layer):
     outcome = run("unroll_recurrent", call, (2, 3, 4), layer=layer, options={})
     assert not outcome.find("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_rounding_behind_saturated_gates_is_no_fault_but_a_small_error_is(layer, monkeypatch):
+    def unroll():
+        return run("unroll_recurrent", call, (10, 32, 64), layer=lambda: layer(64, 32), options={})
+
+    assert unroll().find("linear")
+    cell = unroll_recurrent._CELLS[name := layer.__name__.lower()]
+    wrong = lambda *operands: [part + 1e-4 for part in cell(*operands)]  # noqa: E731
+    monkeypatch.setitem(unroll_recurrent._CELLS, name, wrong)
+    with pytest.raises((AssertionError, VerificationError), match="differs"):
+        unroll()
 
 
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])

@@ -70,6 +70,11 @@ def test_a_pool_that_the_chip_takes_is_left_alone(target, pool, batch, fires):
     split(pool, batch, 3, 12, 12, target=target, options={}, fires=fires)
 
 
+def test_a_pool_that_changes_nothing_leaves_no_reshapes():
+    outcome = split(nn.AvgPool1d(1), 1, 3, 8)
+    assert outcome.find("clone") and not outcome.find("unsqueeze")
+
+
 def test_used_indices_are_a_remark():
     pool = nn.AdaptiveMaxPool2d(3, return_indices=True)
     assert "its indices are used" in split(pool, 1, 2, 7, 7, fires=False).remarks
