@@ -142,6 +142,7 @@ _between("l2_by_hand", _layer(_Function, lambda x: x / x.norm(dim=-1, keepdim=Tr
 _between("wide_max_pool", _layer(nn.MaxPool2d, 6), (1, 3, 36, 36))
 _between("wide_overlapping_max_pool", _layer(nn.MaxPool2d, 7, 5, 3))
 _between("dilated_max_pool", _layer(nn.MaxPool2d, 3, 2, 1, 2))
+_between("max_pool_1d", _layer(nn.MaxPool1d, 3, 2, 1), SIGNAL)
 _between("adaptive_max_pool", _layer(nn.AdaptiveMaxPool2d, (5, 3)))
 _between("wide_average_pool", _layer(nn.AvgPool2d, 12), (1, 3, 36, 36))
 _between("padded_average_pool", _layer(nn.AvgPool2d, 3, 2, 1))

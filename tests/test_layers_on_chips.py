@@ -18,7 +18,8 @@ SAMPLE = {
     "u55": "causal_attention infinite_mask_input transposed_conv_stride_3 bilinear_upsample "
     "instance_norm wide_average_pool even_kernel_same_padding",
     "u85": "cosine_attention_with_mask adaptive_max_pool",
-    "htp": "boolean_mask_input replicate_padding constant_plane padded_ceil_average_pool lstm",
+    "htp": "boolean_mask_input replicate_padding constant_plane padded_ceil_average_pool lstm "
+    "max_pool_1d",
 }
 
 
@@ -37,6 +38,25 @@ def test_a_layer_comes_out_whole_and_right(chip, name):
     assert (cost.delegates, plan.report.on_cpu) == (1, [])
     assert plan.report.accuracy.is_simulated
     assert cost.sqnr_db >= 28
+
+
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [
+        ("u85", "bilinear_upsample"),
+        ("u85", "wide_max_pool"),
+        ("u55", "l2_by_hand"),
+        ("u55", "reflect_padding"),
+        ("htp", "reflect_1d"),
+        ("htp", "conv3d"),
+    ],
+)
+def test_a_layer_that_the_chip_takes_is_not_restated(chip, name):
+    plan = et_passkit.plan(TARGETS[chip], verify=False)
+    plan.pre_quant(torch.export.export(*LAYERS[name]))
+    restating = {step.name for step in plan.steps if "when" in step.spec.options}
+    assert "core.split_pools" in restating
+    assert not restating & {record.name for record in plan.report.passes if record.changed}
 
 
 class Scan(nn.Conv2d):

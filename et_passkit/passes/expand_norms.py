@@ -43,12 +43,17 @@ class ExpandNorms(Legalising[Expansion]):
     """
 
     anchors = ("instance_norm", "div", "cosine_similarity")
-    traits = ("instance_norm", "tracked", "normalize", "cosine_similarity")
+    traits = ("instance_norm", "tracked", "normalize", "bare", "cosine_similarity")
     verb = "expanded"
 
     def match(self, node: Node, program: Program) -> Expansion | None:
         kind = "normalize" if op_name(node) == "div" else op_name(node)
-        has = {kind: True, "tracked": arguments(node).get("running_mean")}
+        divisor = arguments(node).get("other")
+        has = {
+            kind: True,
+            "tracked": arguments(node).get("running_mean"),
+            "bare": is_tensor(divisor) and op_name(divisor) == "linalg_vector_norm",
+        }
         found = _FINDERS[kind](node) if self.is_wanted(has) else None
         if found:
             require_plain_floats(operand(node), program)

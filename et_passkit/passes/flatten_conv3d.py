@@ -21,7 +21,7 @@ class FlattenConv3D(Legalising[Convolution]):
     """
 
     anchors = ("convolution",)
-    traits = ("wide", "dilated", "depthwise")
+    traits = ("wide", "dilated_depth", "depthwise")
     verb = "flattened"
 
     def match(self, node: Node, program: Program) -> Convolution | None:
@@ -30,7 +30,7 @@ class FlattenConv3D(Legalising[Convolution]):
             return None
         has = {
             "wide": max(conv.kernel[2], conv.stride[2]) > 1,
-            "dilated": max(conv.dilation) > 1,
+            "dilated_depth": conv.dilation[0] > 1,
             "depthwise": conv.is_depthwise,
         }
         return conv if self.is_wanted(has) else None

@@ -37,7 +37,7 @@ def passes(is_u55: bool) -> dict[str, dict[str, Any]]:
         "core.split_resizes": {"when": _RESIZES + _RESIZES_ON_U55 * is_u55},
         "core.split_transposed_conv": {"when": _TRANSPOSED + ["!by_1_or_2"] * is_u55},
         **({"core.flatten_conv3d": {"when": ["wide"]}} if is_u55 else {}),
-        "core.expand_norms": {},
+        "core.expand_norms": {"when": ["!bare"]},
         "core.select_median": {},
         "core.store_constants": {"when": ["integers", "assigned"]},
         "core.respell_operators": {

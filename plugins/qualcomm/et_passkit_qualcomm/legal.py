@@ -12,7 +12,8 @@ _WRONG_POOLS = [
     "max dilated",
     "max adaptive 3d",
 ]
-_REFUSED_POOLS = ["adaptive 1d", "divisor", "average unbatched", "adaptive unbatched"]
+_REFUSED_POOLS = ["average adaptive 1d", "max 1d !of_an_input", "divisor"]
+_REFUSED_POOLS += ["average unbatched", "adaptive unbatched"]
 
 PASSES: dict[str, dict[str, Any]] = {
     "core.bound_masks": {},
@@ -20,8 +21,8 @@ PASSES: dict[str, dict[str, Any]] = {
     "core.store_constants": {},
     "core.explicit_padding": {"when": ["asymmetric", "named !2d"]},
     "core.split_transposed_conv": {"when": ["3d grouped", "3d lopsided", "2d depthwise strided"]},
-    "core.flatten_conv3d": {"when": ["dilated", "depthwise"]},
-    "core.slice_padding": {"when": ["!reflect", "1d", "cropping", "unbatched"]},
+    "core.flatten_conv3d": {"when": ["dilated_depth", "depthwise"]},
+    "core.slice_padding": {"when": ["!reflect", "cropping", "unbatched"]},
     "core.split_pools": {"when": _WRONG_POOLS + _REFUSED_POOLS},
     "core.split_resizes": {
         "when": ["1d", "3d", "nearest fractional", "nearest_exact", "antialiased"]
