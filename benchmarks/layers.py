@@ -135,9 +135,17 @@ _between("linear_upsample_1d", _layer(nn.Upsample, scale_factor=4, mode="linear"
 _between("instance_norm", _layer(nn.InstanceNorm2d, 8, affine=True))
 _between("instance_norm_1d", _layer(nn.InstanceNorm1d, 8), SIGNAL)
 _between("instance_norm_tracked", lambda: trained(nn.InstanceNorm2d(8, 1e-5, 0.1, True, True)))
+_between("instance_norm_3d", _layer(nn.InstanceNorm3d, 8), VOLUME)
 _between("group_norm", _layer(nn.GroupNorm, 2, 8))
 _between("l2_normalised_pixels", _layer(_Function, functional.normalize))
 _between("l2_by_hand", _layer(_Function, lambda x: x / x.norm(dim=-1, keepdim=True)), SIGNAL)
+
+_between("mish", nn.Mish)
+_between("softplus", nn.Softplus)
+_between("prelu_1d", _layer(nn.PReLU, 8), SIGNAL)
+_between("clipped", _layer(_Function, lambda x: x.clip(-0.5, 0.5) + x.clamp_max(0.2)))
+_between("floored", _layer(_Function, lambda x: (x * x).clamp_min(0.1)))
+_between("expanded_gate", _layer(_Function, lambda x: x * x[:, :1].sigmoid().expand_as(x)))
 
 _between("wide_max_pool", _layer(nn.MaxPool2d, 6), (1, 3, 36, 36))
 _between("wide_overlapping_max_pool", _layer(nn.MaxPool2d, 7, 5, 3))

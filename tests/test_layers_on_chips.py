@@ -17,9 +17,9 @@ LAYERS = layers()
 SAMPLE = {
     "u55": "causal_attention infinite_mask_input transposed_conv_stride_3 bilinear_upsample "
     "instance_norm wide_average_pool even_kernel_same_padding",
-    "u85": "cosine_attention_with_mask adaptive_max_pool",
+    "u85": "cosine_attention_with_mask adaptive_max_pool max_pool_1d expanded_gate",
     "htp": "boolean_mask_input replicate_padding constant_plane padded_ceil_average_pool lstm "
-    "max_pool_1d",
+    "max_pool_1d prelu_1d floored",
 }
 
 

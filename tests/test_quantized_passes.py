@@ -180,6 +180,8 @@ CASES = [
         HTP,
         between(lambda y: y.index_put((torch.tensor([0]),) * 2, y[0, 1] / 8)),
     ),
+    ("qualcomm.guard_prelu", HTP, between(lambda y: y.tanh().prelu(torch.linspace(-0.3, 0.7, 12)))),
+    ("qualcomm.guard_clamp", HTP, between(lambda y: y.clamp(0.1, 2))),
     ("qualcomm.guard_casts", HTP, between(lambda y: (y * 8).int().float())),
     ("qualcomm.guard_hadamard", HTP, chain(tiny_weights, shape=TOKENS)),
     (

@@ -43,7 +43,7 @@ class ExpandNorms(Legalising[Expansion]):
     """
 
     anchors = ("instance_norm", "div", "cosine_similarity")
-    traits = ("instance_norm", "tracked", "normalize", "bare", "cosine_similarity")
+    traits = ("instance_norm", "tracked", "3d", "normalize", "bare", "cosine_similarity")
     verb = "expanded"
 
     def match(self, node: Node, program: Program) -> Expansion | None:
@@ -52,6 +52,7 @@ class ExpandNorms(Legalising[Expansion]):
         has = {
             kind: True,
             "tracked": arguments(node).get("running_mean"),
+            "3d": is_tensor(node) and len(shape(node)) == 5,
             "bare": is_tensor(divisor) and op_name(divisor) == "linalg_vector_norm",
         }
         found = _FINDERS[kind](node) if self.is_wanted(has) else None

@@ -22,10 +22,13 @@ from et_passkit.engine import (
     value,
 )
 from et_passkit.engine.aliasing import written
+from et_passkit.engine.ops import spelling
 from et_passkit.passes.legalising import Legalising
 
 Spelling = Callable[..., Tensor]
 Arguments = dict[str, Any]
+Speller = Callable[[Arguments, Program], Spelling | None]
+_SOFTPLUS_IS_LINEAR = 20  # From here on, to the last bit of a float32.
 
 
 def _log2(args: Arguments, program: Program) -> Spelling:
@@ -34,6 +37,26 @@ def _log2(args: Arguments, program: Program) -> Spelling:
 
 def _log_sigmoid(args: Arguments, program: Program) -> Spelling:
     return lambda input: functional.softplus(input * -1.0) * -1.0
+
+
+def _softplus(args: Arguments, program: Program) -> Spelling | None:
+    def smooth(input: Tensor, *_: Any) -> Tensor:
+        return input.relu() + (input.abs() * -1.0).exp().log1p()
+
+    return smooth if args["beta"] == 1 and args["threshold"] >= _SOFTPLUS_IS_LINEAR else None
+
+
+def _mish(args: Arguments, program: Program) -> Spelling:
+    return lambda input: input * functional.softplus(input).tanh()
+
+
+def _clamp(args: Arguments, program: Program) -> Spelling:
+    sides = list(args)[1:]
+    return lambda input, *limits: input.clamp(**dict(zip(sides, limits, strict=True)))
+
+
+def _like_another(reshape: Callable[[Tensor, Any], Tensor]) -> Speller:
+    return lambda args, program: lambda input, other: reshape(input, other.shape)
 
 
 def _threshold(args: Arguments, program: Program) -> Spelling:
@@ -74,9 +97,14 @@ def _addmm(args: Arguments, program: Program) -> Spelling | None:
     return lambda input, mat1, *_: functional.linear(mat1, weight, input)
 
 
-_SPELLINGS: dict[str, Callable[[Arguments, Program], Spelling | None]] = {
+_SPELLINGS: dict[str, Speller] = {
     "log2": _log2,
     "log_sigmoid": _log_sigmoid,
+    "softplus": _softplus,
+    "mish": _mish,
+    **dict.fromkeys(("clamp_min", "clamp_max", "clip"), _clamp),
+    "expand_as": _like_another(Tensor.expand),
+    "reshape_as": _like_another(Tensor.reshape),
     "threshold": _threshold,
     "square": _square,
     "trunc": _trunc,
@@ -92,6 +120,10 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
 
     log2(x)             ->  log(x) / log(2)
     log_sigmoid(x)      ->  -softplus(-x)
+    softplus(x)         ->  relu(x) + log1p(exp(-abs(x)))
+    mish(x)             ->  x * tanh(softplus(x))
+    clamp_min(x, t)     ->  clamp(x, min=t), and likewise clamp_max and clip
+    expand_as(x, y)     ->  expand(x, y.shape), and likewise reshape_as
     threshold(x, t, t)  ->  clamp(x, min=t)
     threshold(x, t, v)  ->  masked_fill(x, x <= t, v), which is ``jumping``
     square(x)           ->  x ** 2
@@ -102,22 +134,23 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     ~booleans           ->  logical_not(booleans)
     """
 
-    anchors = tuple(_SPELLINGS)
-    traits = (*anchors, "jumping")
+    anchors = tuple("clamp" if name == "clip" else name for name in _SPELLINGS)
+    traits = (*_SPELLINGS, "jumping")
     verb = "respelled"
 
     def match(self, node: Node, program: Program) -> tuple[Node, Spelling] | None:
-        is_number = value(node).is_floating_point() or op_name(node) == "bitwise_not"
+        name = "clip" if spelling(node) == "clip" else op_name(node)
+        is_number = value(node).is_floating_point() or name == "bitwise_not"
         args = arguments(node)
-        has = {op_name(node): True, "jumping": args.get("threshold") != args.get("value")}
-        if not (is_number and self.is_wanted(has)):
+        has = {name: True, "jumping": args.get("threshold") != args.get("value")}
+        if not (name in _SPELLINGS and is_number and self.is_wanted(has)):
             return None
-        spelling = _SPELLINGS[op_name(node)](args, program)
-        if spelling is None:
+        respelled = _SPELLINGS[name](args, program)
+        if respelled is None:
             return None
         require(not written(node), "it works in place")
-        return node, spelling
+        return node, respelled
 
     def replace(self, match: tuple[Node, Spelling], edit: Editor) -> None:
-        node, spelling = match
-        edit.substitute(node, edit.emit(spelling, *arguments(node).values()))
+        node, respelled = match
+        edit.substitute(node, edit.emit(respelled, *arguments(node).values()))

@@ -10,10 +10,11 @@ from typing import Any
 
 from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE, MAX_WINDOW
 
-_POOLS = ["1d average", "3d", "max adaptive", "max dilated strided", "max 1d of_an_input"]
+_POOLS = ["1d average", "3d", "max adaptive", "max dilated strided", "max 1d"]
 _POOLS += ["average unbatched", "average adaptive uneven", "divisor"]
 _POOLS_ON_U55 = ["long_stride", "long_kernel", "average batched", "average wide_edges"]
-_OPERATORS = ["log2", "log_sigmoid", "square", "trunc", "round", "addmm"]
+_OPERATORS = ["log2", "log_sigmoid", "square", "trunc", "round", "addmm", "mish"]
+_OPERATORS += ["clamp_min", "clamp_max", "clip", "expand_as", "reshape_as"]
 _TRANSPOSED = ["1d", "3d", "grouped", "dilated", "overcropped"]
 _RESIZES = ["1d", "3d", "nearest_exact", "cubic", "antialiased"]
 _RESIZES_ON_U55 = ["linear", "nearest batched", "nearest !by_2_4_8"]

@@ -90,6 +90,10 @@ GUARD_FLAT_PLANES = _pass(
     assumes_finite=True,
 )
 GUARD_INDEX_PUT = _pass("guard_index_put", "Keep the old values of an index_put within its scale")
+GUARD_PRELU = _pass(
+    "guard_prelu", "Spell out a PReLU whose slopes HTP would misplace", assumes_finite=True
+)
+GUARD_CLAMP = _pass("guard_clamp", "Keep the limit of a clamp whose range leaves out zero")
 
 
 @hookimpl
@@ -118,7 +122,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
     return [
         *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
         *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD, GUARD_MAX_POOL),
-        *(GUARD_FLAT_PLANES, GUARD_INDEX_PUT),
+        *(GUARD_FLAT_PLANES, GUARD_INDEX_PUT, GUARD_PRELU, GUARD_CLAMP),
     ]
 
 

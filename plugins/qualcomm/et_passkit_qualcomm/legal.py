@@ -27,7 +27,7 @@ PASSES: dict[str, dict[str, Any]] = {
     "core.split_resizes": {
         "when": ["1d", "3d", "nearest fractional", "nearest_exact", "antialiased"]
     },
-    "core.expand_norms": {"when": ["tracked"]},
+    "core.expand_norms": {"when": ["tracked", "instance_norm 3d"]},
     "core.select_median": {"has_topk": True},
-    "core.respell_operators": {"when": ["round", "stack", "bitwise_not"]},
+    "core.respell_operators": {"when": ["round", "stack", "bitwise_not", "softplus", "mish"]},
 }

@@ -157,6 +157,42 @@ def test_a_cache_keeps_its_index_put():
     assert_pass("qualcomm.guard_index_put", *case.build(), fires=False, on_runtime=False)
 
 
+@pytest.mark.parametrize(
+    ("forward", "fires"),
+    [
+        (lambda m, x: m.prelu(x), True),
+        (lambda m, x: m.prelu(x[:, :, 0]), True),
+        (lambda m, x: m.prelu(x[:, :, 0, 0]), False),
+        (lambda m, x: m.prelu(m.conv(x)), False),
+        (lambda m, x: functional.prelu(x, torch.tensor([0.1])), False),
+    ],
+)
+def test_a_prelu_is_spelled_out_unless_its_channels_come_last(forward, fires):
+    def prelu():
+        layer = torch.nn.PReLU(3)
+        layer.weight.data = torch.tensor([-0.3, 0.1, 0.7])
+        return layer
+
+    case = Case("", forward, parts={"prelu": prelu, "conv": lambda: torch.nn.Conv2d(3, 3, 1)})
+    assert_pass("qualcomm.guard_prelu", *case.build(), fires=fires)
+
+
+@pytest.mark.parametrize(
+    ("forward", "fires"),
+    [
+        (lambda m, x: x.clamp(0.5, 2), True),
+        (lambda m, x: x.clamp_min(0.1), True),
+        (lambda m, x: x.clamp_max(-0.1), True),
+        (lambda m, x: functional.hardtanh(x, -2, -1), True),
+        (lambda m, x: x.clamp(0, 6), False),
+        (lambda m, x: x.clamp(2, 1), False),
+        (lambda m, x: x.int().clamp(1, 2), False),
+    ],
+)
+def test_a_clamp_away_from_zero_gets_an_operator_for_that_limit(forward, fires):
+    assert_pass("qualcomm.guard_clamp", *Case("", forward).build(), fires=fires)
+
+
 def test_a_max_pool_is_given_its_stride():
     case = Case("", lambda m, x: functional.max_pool2d(x, 4))
     (pool,) = assert_pass("qualcomm.guard_max_pool", *case.build(), stage="pre_quant").find(
