@@ -19,7 +19,7 @@ SAMPLE = {
     "instance_norm wide_average_pool even_kernel_same_padding",
     "u85": "cosine_attention_with_mask adaptive_max_pool max_pool_1d expanded_gate",
     "htp": "boolean_mask_input replicate_padding constant_plane padded_ceil_average_pool lstm "
-    "max_pool_1d prelu_1d floored",
+    "max_pool_1d prelu_1d floored filled_padding running_sum",
 }
 
 

@@ -39,11 +39,20 @@ class ExpandNorms(Legalising[Expansion]):
     """Norms in the sums, products and one table that every NPU has.
 
     instance_norm(x)             ->  d * rsqrt(mean(d * d) + eps), where d = x - mean(x)
+    rms_norm(x)                  ->  x * rsqrt(mean(x * x) + eps)
     x / clamp_min(norm(x), eps)  ->  x * rsqrt(clamp(sum(x * x), min=eps ** 2))
     """
 
-    anchors = ("instance_norm", "div", "cosine_similarity")
-    traits = ("instance_norm", "tracked", "3d", "normalize", "bare", "cosine_similarity")
+    anchors = ("instance_norm", "rms_norm", "div", "cosine_similarity")
+    traits = (
+        "instance_norm",
+        "tracked",
+        "3d",
+        "rms_norm",
+        "normalize",
+        "bare",
+        "cosine_similarity",
+    )
     verb = "expanded"
 
     def match(self, node: Node, program: Program) -> Expansion | None:
@@ -85,6 +94,18 @@ def _instance_norm(node: Node) -> Expansion:
         return y if bias is None else y + bias
 
     return Expansion(expanded, [args["input"], args["weight"], args["bias"], *statistics], [node])
+
+
+def _rms_norm(node: Node) -> Expansion:
+    args = arguments(node)
+    dims = list(range(-len(args["normalized_shape"]), 0))
+    eps = torch.finfo(torch.float32).eps if args["eps"] is None else args["eps"]
+
+    def expanded(x: Tensor, weight: Tensor | None) -> Tensor:
+        y = x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt()
+        return y if weight is None else y * weight
+
+    return Expansion(expanded, [args["input"], args["weight"]], [node])
 
 
 def _normalize(node: Node) -> Expansion | None:
@@ -129,6 +150,7 @@ def _unit(x: Tensor, dims: list[int], floor: float) -> Tensor:
 
 _FINDERS: dict[str, Callable[[Node], Expansion | None]] = {
     "instance_norm": _instance_norm,
+    "rms_norm": _rms_norm,
     "normalize": _normalize,
     "cosine_similarity": _cosine_similarity,
 }

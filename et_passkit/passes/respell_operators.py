@@ -16,6 +16,7 @@ from et_passkit.engine import (
     Program,
     arguments,
     float_weight,
+    is_tensor,
     op_name,
     require,
     shape,
@@ -57,6 +58,25 @@ def _clamp(args: Arguments, program: Program) -> Spelling:
 
 def _like_another(reshape: Callable[[Tensor, Any], Tensor]) -> Speller:
     return lambda args, program: lambda input, other: reshape(input, other.shape)
+
+
+def _narrow(args: Arguments, program: Program) -> Spelling | None:
+    def sliced(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+        end = None if start < 0 and start + length == 0 else start + length
+        return torch.ops.aten.slice(input, dim % input.dim(), start, end)
+
+    return sliced if all(isinstance(args[key], int) for key in ("start", "length")) else None
+
+
+def _of_two(choose: Spelling) -> Speller:
+    return lambda args, program: choose if "other" in args else None
+
+
+def _addcmul(args: Arguments, program: Program) -> Spelling:
+    def added(input: Tensor, first: Tensor, second: Tensor, factor: float) -> Tensor:
+        return input + (first if factor == 1 else first * factor) * second
+
+    return added
 
 
 def _threshold(args: Arguments, program: Program) -> Spelling:
@@ -105,6 +125,12 @@ _SPELLINGS: dict[str, Speller] = {
     **dict.fromkeys(("clamp_min", "clamp_max", "clip"), _clamp),
     "expand_as": _like_another(Tensor.expand),
     "reshape_as": _like_another(Tensor.reshape),
+    "narrow": _narrow,
+    "mT": lambda args, program: lambda input: input.transpose(-2, -1),
+    **dict.fromkeys(("swapaxes", "swapdims"), lambda args, program: Tensor.transpose),
+    "max": _of_two(torch.maximum),
+    "min": _of_two(torch.minimum),
+    "addcmul": _addcmul,
     "threshold": _threshold,
     "square": _square,
     "trunc": _trunc,
@@ -113,6 +139,8 @@ _SPELLINGS: dict[str, Speller] = {
     "addmm": _addmm,
     "bitwise_not": _bitwise_not,
 }
+# The engine reads these as another operator. A quantizer does not.
+_SYNONYMS = {"clip": "clamp", "swapaxes": "transpose", "swapdims": "transpose"}
 
 
 class RespellOperators(Legalising[tuple[Node, Spelling]]):
@@ -124,6 +152,7 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     mish(x)             ->  x * tanh(softplus(x))
     clamp_min(x, t)     ->  clamp(x, min=t), and likewise clamp_max and clip
     expand_as(x, y)     ->  expand(x, y.shape), and likewise reshape_as
+    narrow, mT, swapaxes, max(x, y), addcmul  ->  slice, transpose, maximum, a product and a sum
     threshold(x, t, t)  ->  clamp(x, min=t)
     threshold(x, t, v)  ->  masked_fill(x, x <= t, v), which is ``jumping``
     square(x)           ->  x ** 2
@@ -134,15 +163,15 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     ~booleans           ->  logical_not(booleans)
     """
 
-    anchors = tuple("clamp" if name == "clip" else name for name in _SPELLINGS)
-    traits = (*_SPELLINGS, "jumping")
+    anchors = tuple({_SYNONYMS.get(name, name): None for name in _SPELLINGS})
+    traits = (*map(str.lower, _SPELLINGS), "jumping")
     verb = "respelled"
 
     def match(self, node: Node, program: Program) -> tuple[Node, Spelling] | None:
-        name = "clip" if spelling(node) == "clip" else op_name(node)
-        is_number = value(node).is_floating_point() or name == "bitwise_not"
+        name = spelling(node) if spelling(node) in _SYNONYMS else op_name(node)
+        is_number = name == "bitwise_not" or (is_tensor(node) and value(node).is_floating_point())
         args = arguments(node)
-        has = {name: True, "jumping": args.get("threshold") != args.get("value")}
+        has = {name.lower(): True, "jumping": args.get("threshold") != args.get("value")}
         if not (name in _SPELLINGS and is_number and self.is_wanted(has)):
             return None
         respelled = _SPELLINGS[name](args, program)

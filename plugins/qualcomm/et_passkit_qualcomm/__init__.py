@@ -94,6 +94,8 @@ GUARD_PRELU = _pass(
     "guard_prelu", "Spell out a PReLU whose slopes HTP would misplace", assumes_finite=True
 )
 GUARD_CLAMP = _pass("guard_clamp", "Keep the limit of a clamp whose range leaves out zero")
+GUARD_PAD = _pass("guard_pad", "Restate a padding that crops, or whose fill HTP would clip")
+GUARD_CUMSUM = _pass("guard_cumsum", "Write a running sum as a linear layer", assumes_finite=True)
 
 
 @hookimpl
@@ -122,7 +124,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
     return [
         *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
         *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD, GUARD_MAX_POOL),
-        *(GUARD_FLAT_PLANES, GUARD_INDEX_PUT, GUARD_PRELU, GUARD_CLAMP),
+        *(GUARD_FLAT_PLANES, GUARD_INDEX_PUT, GUARD_PRELU, GUARD_CLAMP, GUARD_PAD, GUARD_CUMSUM),
     ]
 
 

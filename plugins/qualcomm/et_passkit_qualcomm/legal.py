@@ -29,5 +29,7 @@ PASSES: dict[str, dict[str, Any]] = {
     },
     "core.expand_norms": {"when": ["tracked", "instance_norm 3d"]},
     "core.select_median": {"has_topk": True},
-    "core.respell_operators": {"when": ["round", "stack", "bitwise_not", "softplus", "mish"]},
+    "core.respell_operators": {
+        "when": ["round", "stack", "bitwise_not", "softplus", "mish", "addcmul"]
+    },
 }

@@ -193,6 +193,34 @@ def test_a_clamp_away_from_zero_gets_an_operator_for_that_limit(forward, fires):
     assert_pass("qualcomm.guard_clamp", *Case("", forward).build(), fires=fires)
 
 
+@pytest.mark.parametrize(
+    ("sides", "fill", "fires"),
+    [
+        ((-1, -2), 0, True),
+        ((-1, 2, 1, -3), 0.5, True),
+        ((1, 0, 0, 0, 0, 2), -4, True),
+        ((1, 1), 0, False),
+        ((1, 1), float("-inf"), False),
+    ],
+)
+def test_a_padding_neither_crops_nor_fills(sides, fill, fires):
+    case = Case("", lambda m, x: functional.pad(x, sides, value=fill))
+    assert_pass("qualcomm.guard_pad", *case.build(), fires=fires)
+
+
+@pytest.mark.parametrize(
+    ("forward", "fires"),
+    [
+        (lambda m, x: x.cumsum(-1), True),
+        (lambda m, x: x.cumsum(1).view(-1), True),
+        (lambda m, x: (x > 0).cumsum(1), False),
+        (lambda m, x: x.flatten().repeat(9).cumsum(0), False),
+    ],
+)
+def test_a_running_sum_of_floats_becomes_a_linear_layer(forward, fires):
+    assert_pass("qualcomm.guard_cumsum", *Case("", forward).build(), fires=fires)
+
+
 def test_a_max_pool_is_given_its_stride():
     case = Case("", lambda m, x: functional.max_pool2d(x, 4))
     (pool,) = assert_pass("qualcomm.guard_max_pool", *case.build(), stage="pre_quant").find(
