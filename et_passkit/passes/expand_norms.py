@@ -62,7 +62,7 @@ class ExpandNorms(Legalising[Expansion]):
             kind: True,
             "tracked": arguments(node).get("running_mean"),
             "3d": is_tensor(node) and len(shape(node)) == 5,
-            "bare": is_tensor(divisor) and op_name(divisor) == "linalg_vector_norm",
+            "bare": isinstance(divisor, Node) and op_name(divisor) == "linalg_vector_norm",
         }
         found = _FINDERS[kind](node) if self.is_wanted(has) else None
         if found:
