@@ -341,11 +341,11 @@ def test_other_tosa_backends_get_no_rewrites_for_ethos_u():
         assert "arm.sum_keepdim" in [step.name for step in plan(partitioner).steps]
 
 
-def test_an_unknown_chip_gets_only_what_every_chip_gets():
+def test_an_unknown_chip_gets_what_every_chip_gets_and_what_the_u55_needs():
     def names(target):
         return {step.name for step in plan(target).steps}
 
-    assert names("arm") == names(U55) & names(U65) & names(U85)
+    assert names("arm") == names(U55) & names(U65) & names(U85) | {"core.flatten_conv3d"}
     assert "arm.transpose_inputs" in names(U85) - names("arm")
 
 
