@@ -18,11 +18,12 @@ from et_passkit.contracts.errors import (
     VerificationError,
 )
 from et_passkit.contracts.hookspecs import hookimpl
-from et_passkit.contracts.spec import Context, PassSpec, Target
+from et_passkit.contracts.spec import Context, PassSpec, Preset, Target
 from et_passkit.contracts.step import Step
 from et_passkit.contracts.version import VERSION
 from et_passkit.reporting.accuracy import Accuracy, BackendFault, LayerError, OutputAccuracy
 from et_passkit.reporting.observer import Observer
+from et_passkit.reporting.quantization import Candidate, Choice, Quantization
 from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from et_passkit.api.recipes import add_to_recipe
     from et_passkit.api.replaying import replay, shrink
     from et_passkit.search.tuning import Trial, Tuning, tune
-    from et_passkit.toolchain import Auditor, Estimate, Toolchain
+    from et_passkit.toolchain import Auditor, Estimate, OperatorCost, Toolchain
 
 __version__ = VERSION
 __all__ = [
@@ -40,6 +41,8 @@ __all__ = [
     "AccuracyError",
     "Auditor",
     "BackendFault",
+    "Candidate",
+    "Choice",
     "Context",
     "Cost",
     "Estimate",
@@ -48,6 +51,7 @@ __all__ = [
     "Location",
     "NodeView",
     "Observer",
+    "OperatorCost",
     "OutputAccuracy",
     "PassError",
     "PassRecord",
@@ -56,6 +60,8 @@ __all__ = [
     "PasskitError",
     "PasskitWarning",
     "Plan",
+    "Preset",
+    "Quantization",
     "Remark",
     "Report",
     "Simulator",
@@ -86,7 +92,7 @@ _LAZY = {
     "api.recipes": ("add_to_recipe",),
     "api.replaying": ("replay", "shrink"),
     "search.tuning": ("Trial", "Tuning", "tune"),
-    "toolchain": ("Auditor", "Estimate", "Toolchain"),
+    "toolchain": ("Auditor", "Estimate", "OperatorCost", "Toolchain"),
 }
 
 

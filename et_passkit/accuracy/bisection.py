@@ -13,10 +13,10 @@ from torch.fx import Node
 from et_passkit.accuracy.execution import Function
 from et_passkit.accuracy.isolation import ToolError, isolated
 from et_passkit.accuracy.metrics import worst_db
-from et_passkit.accuracy.sources import is_dequantize, is_quantize
 from et_passkit.engine.ops import is_tensor, operand, users, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
+from et_passkit.quantization.layers import is_dequantize, is_quantize
 from et_passkit.reporting.accuracy import BackendFault
 from et_passkit.reporting.progress import Progress
 from et_passkit.running.shrinking import minimized

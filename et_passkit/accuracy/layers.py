@@ -19,8 +19,6 @@ from et_passkit.accuracy.metrics import worst_db
 from et_passkit.accuracy.sources import (
     Watched,
     flipping_steps,
-    is_dequantize,
-    is_quantize,
     lossy_quantizes,
     rounding_only_at,
 )
@@ -28,6 +26,7 @@ from et_passkit.accuracy.work import operations
 from et_passkit.engine.ops import operand, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate, module_call
+from et_passkit.quantization.layers import is_dequantize, is_quantize, nearest_located
 from et_passkit.reporting.accuracy import LayerError
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification.evaluator import Semantics
@@ -122,7 +121,7 @@ def _layers(program: Program, sources: list[Node]) -> list[_Layer]:
             node, point = operand(source), next(filter(is_dequantize, source.users))
             if node.op != "call_function" or program.is_constant(node):
                 node = point = _first_reader(program, point)
-        located = _nearest_located(node)
+        located = nearest_located(node)
         layer = layers[locate(located) or located, module_call(located)[0]]
         layer.nodes.append(located)
         layer.sources.add(source)
@@ -141,13 +140,3 @@ def _first_reader(program: Program, node: Node) -> Node:
             break
         node = min(readers)
     return node
-
-
-def _nearest_located(node: Node) -> Node:
-    """A vendor's pass may make nodes without a source line. They go with what they feed."""
-    found = node
-    while is_quantize(found) or is_dequantize(found) or not locate(found):
-        if not found.users:
-            return node
-        found = min(found.users)
-    return found

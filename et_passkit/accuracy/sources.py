@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from et_passkit.engine.ops import find, is_tensor, op_name, operand
+from et_passkit.engine.ops import find, is_tensor, operand
 from et_passkit.engine.program import Program
+from et_passkit.quantization.layers import is_dequantize, is_quantize
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.noise import Noise
@@ -17,14 +18,6 @@ from et_passkit.verification.noise import Noise
 _STEPS = frozenset("sign sgn signbit round floor ceil trunc gt ge lt le eq ne".split())
 # What int8 leaves after a few ordinary layers. An operand with more noise has a culprit upstream.
 _ORDINARY_DB = 20.0
-
-
-def is_quantize(node: Node) -> bool:
-    return op_name(node).rpartition(".")[2] in ("quantize", "quantize_affine")
-
-
-def is_dequantize(node: Node) -> bool:
-    return op_name(node).rpartition(".")[2] in ("dequantize", "dequantize_affine")
 
 
 def rounding_only_at(program: Program, active: Collection[Node]) -> Semantics:

@@ -16,7 +16,7 @@ from et_passkit.accuracy.simulation import Simulator, remember_toolchains
 from et_passkit.accuracy.sources import rounding_only_at
 from et_passkit.api.leftovers import Refusals
 from et_passkit.api.partitioners import hooks_paused
-from et_passkit.api.plan import Plan, pipeline_of
+from et_passkit.api.plan import Plan, pipeline_of, with_passes
 from et_passkit.api.toolchains import toolchain_of
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import EDGE_STAGES
@@ -25,7 +25,8 @@ from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.planning.pipeline import Pipeline, Settings
 from et_passkit.quantization.calibration import Call
-from et_passkit.quantization.pt2e import quantize
+from et_passkit.quantization.pt2e import Quantized, quantize
+from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.records import Remark
 from et_passkit.running import stages
 from et_passkit.running.audit import auditing
@@ -43,7 +44,10 @@ class Lowering:
 
 
 class Compiler:
-    """A plan, a vendor's toolchain, and the user's choices for one lowering."""
+    """A plan, a vendor's toolchain, and the user's choices for one lowering.
+
+    ``quantizer`` is a `Scheme`, a PT2E quantizer or None.
+    """
 
     def __init__(
         self,
@@ -52,8 +56,10 @@ class Compiler:
         compile_config: EdgeCompileConfig | None = None,
         generate_etrecord: bool = False,
     ) -> None:
-        self.plan, self.toolchain = plan, toolchain_of(plan)
-        self._quantizer, self._config = quantizer, compile_config
+        self._scheme = scheme = quantizer if isinstance(quantizer, Scheme) else None
+        self.plan = with_passes(plan, scheme.passes) if scheme else plan
+        self.toolchain, self._config = toolchain_of(plan), compile_config
+        self._quantizer = None if scheme and not scheme.quantizes else quantizer
         self._generate_etrecord = generate_etrecord
 
     def lower(
@@ -74,13 +80,29 @@ class Compiler:
             compiled = rewritten = self.plan.pre_quant(model, flat)
             unfolded, typical = None, example
             if quantizer is not None:
-                found = quantize(rewritten, example, quantizer, calibration, dynamic_shapes)
+                found = quantize(
+                    rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme
+                )
                 compiled, unfolded, typical = found.program, found.unfolded, found.first_batch
             with self.toolchain.refusals(refusals := Refusals()):
                 edge, around = self._to_backend(pipeline, compiled, flat, partitioner)
         lowered = _copy(edge.exported_program())  # to_executorch will edit the user's.
         snapshots = Snapshots(model, rewritten, unfolded, compiled, around, lowered)
         return Lowering(edge, snapshots, typical, refusals.explain(lowered) if partitioner else [])
+
+    def quantized(
+        self,
+        rewritten: ExportedProgram,
+        example: Call,
+        calibration: Iterable[Any] | None,
+        dynamic_shapes: Any,
+    ) -> Quantized:
+        """Only the quantizer's stage."""
+        with self.toolchain.session():
+            quantizer = self._new_quantizer()
+            return quantize(
+                rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme
+            )
 
     def through_backend(self, program: ExportedProgram) -> Function:
         """What the edge passes and the backend make of a part of a model, unreported."""
@@ -93,13 +115,17 @@ class Compiler:
 
     def through_quantizer(self, program: ExportedProgram) -> Function:
         """What the quantizer's own passes make of a part of a model, with nothing rounded."""
-        with self.toolchain.session():
-            example = Call(*program.example_inputs)
-            unfolded = quantize(program, example, self._new_quantizer(), None, None).unfolded
+        unfolded = self.quantized(program, Call(*program.example_inputs), None, None).unfolded
         return Eager(unfolded, rounding_only_at(unfolded, ()))
 
     def _new_quantizer(self) -> Any:
-        return self.toolchain.quantizer() if isinstance(self._quantizer, str) else self._quantizer
+        if not isinstance(scheme := self._quantizer, Scheme):
+            return self._quantizer
+        if scheme.is_vendors_own:
+            return self.toolchain.quantizer()
+        return self.toolchain.mixed_quantizer(
+            scheme.for_quantizer(scheme.default), scheme.preset_of
+        )
 
     def _partitioner(self, quantized: bool) -> Any:
         return self.plan.context.partitioner or self.toolchain.partitioner(quantized)

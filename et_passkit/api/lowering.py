@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
 
-from et_passkit.accuracy.execution import DELEGATE
 from et_passkit.accuracy.simulation import Simulator
-from et_passkit.api.compiling import Compiler, Lowering
-from et_passkit.api.leftovers import cpu_nodes
+from et_passkit.api.attempts import Job
+from et_passkit.api.auto import Search
 from et_passkit.api.partitioners import own_plan
-from et_passkit.api.plan import Plan
+from et_passkit.api.plan import Plan, pipeline_of
 from et_passkit.api.plan import plan as make_plan
+from et_passkit.api.quantizing import data_for_search, quantizer_name, scheme_of, with_overrides
 from et_passkit.api.validating import Validation
 from et_passkit.contracts.errors import PasskitError, one_line
-from et_passkit.contracts.spec import canonical
-from et_passkit.engine.program import Program
+from et_passkit.contracts.spec import AUTO, INT8
 from et_passkit.quantization.calibration import Call, as_call
+from et_passkit.reporting.progress import reporter
+from et_passkit.reporting.quantization import Quantization
 from et_passkit.reporting.records import Cost
 
 # For each result that is still in use, its program as it was lowered, and as the backend got it.
@@ -36,6 +36,7 @@ def lower(
     target: Any,
     *,
     quantizer: Any = None,
+    overrides: Mapping[str | type, str] | None = None,
     calibration: Iterable[Any] | None = None,
     validation: Iterable[Any] | Literal[False] | None = None,
     min_sqnr_db: float | None = None,
@@ -53,7 +54,9 @@ def lower(
         inputs: A tuple of example inputs, or a dictionary of keyword inputs. None stands for an
             exported program's own examples.
         target: What `plan` takes, or a `Plan`, whose report then says what happened.
-        quantizer: A PT2E quantizer, ``"int8"`` for the vendor's own, or None for float.
+        quantizer: One of the target's presets, such as ``"int8"`` or ``"a16w8"``; ``"auto"`` for
+            the fastest mix that reaches ``min_sqnr_db``; a PT2E quantizer; or None for float.
+        overrides: Another preset, or ``"float"``, for modules by name or by type.
         calibration: Batches like ``inputs``. By default the example alone.
         validation: Batches on which the result is compared with the float model. By default one
             batch is, as a cheap check. False measures nothing.
@@ -114,41 +117,36 @@ def lowered(
 ) -> EdgeProgramManager:
     """Every entrance's way through the stages. ``options`` are `lower`'s own."""
     given = (lower.__kwdefaults__ or {}) | options
-    quantizer, calibration, shapes = (
-        given[k] for k in ("quantizer", "calibration", "dynamic_shapes")
-    )
-    if isinstance(quantizer, str) and canonical(quantizer) != "int8":
-        raise PasskitError(f"quantizer is {quantizer!r}. Give 'int8', a Quantizer or None.")
-    if quantizer is None and calibration is not None:
-        raise PasskitError("calibration has no use without a quantizer. Add quantizer='int8'.")
-    compiler = Compiler(plan, quantizer, given["compile_config"], given["generate_etrecord"])
-    program, example = capture(model, inputs, shapes)
-    validation = Validation(
-        program, example, given["validation"], given["min_sqnr_db"], given["metrics"], explains
-    )
-    report, lowerings = plan.report, list[Lowering]()
+    name = quantizer_name(given, plan)
+    pipeline_of(plan).catalog.require_toolchain()
+    program, example = capture(model, inputs, given["dynamic_shapes"])
+    scheme = name and scheme_of(INT8 if name == AUTO else name, given["overrides"], program, plan)
+    calibration, batches, minimum = (given[k] for k in ("calibration", "validation", "min_sqnr_db"))
+    if name == AUTO:
+        calibration, batches = data_for_search(program, example, calibration, batches)
+    validation = Validation(program, example, batches, minimum, given["metrics"], explains)
+    report, progress = plan.report, given["progress"]
     report.cost, report.accuracy, report.unmeasured, report.on_cpu = None, None, "", []
+    report.quantization = None
 
-    def compile_() -> EdgeProgramManager:
-        lowerings.append(compiler.lower(program, example, calibration, shapes))
-        return lowerings[-1].edge
-
-    edge, estimate = compiler.toolchain.estimate(compile_) if estimates else (compile_(), None)
-    _results[edge] = lowerings[-1].snapshots.lowered, lowerings[-1].snapshots.compiled
-    report.on_cpu = lowerings[-1].on_cpu
-    validation.measure(compiler, lowerings[-1], given["progress"])
+    with reporter(progress if validation.is_asked or callable(progress) else False) as tell:
+        backend = (given[key] for key in ("dynamic_shapes", "compile_config", "generate_etrecord"))
+        job = Job(plan, program, example, calibration, validation, *backend, tell)
+        if scheme and name == AUTO:
+            attempt, account = Search(job, scheme, calibration, minimum).run()
+        else:
+            attempt = job.attempt(scheme or given["quantizer"], estimates)
+            account = Quantization(name or "")
+        edge, snapshots = attempt.lowering.edge, attempt.lowering.snapshots
+        _results[edge] = snapshots.lowered, snapshots.compiled
+        report.on_cpu = attempt.lowering.on_cpu
+        if scheme:
+            report.quantization = with_overrides(account, scheme, snapshots.rewritten)
+        validation.explain(attempt.compiler, attempt.measured, tell)
     if estimates or validation.is_asked:
-        figures = (estimate.value, estimate.unit, estimate.sram_kib) if estimate else ()
-        sqnr_db = report.accuracy.sqnr_db if report.accuracy else None
-        report.cost = replace(Cost(*_counts(edge), *figures), sqnr_db=sqnr_db)
-    validation.judge(compiler)
+        report.cost = attempt.cost
+    validation.judge(attempt.compiler)
     return edge
-
-
-def _counts(edge: EdgeProgramManager) -> tuple[int, int]:
-    """Of delegates, and of operators on the CPU."""
-    program = edge.exported_program()
-    return len(Program(program).find({DELEGATE})), len(cpu_nodes(program))
 
 
 def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from et_passkit.api.report import Report
 from et_passkit.contracts.errors import PasskitError
-from et_passkit.contracts.spec import EDGE_STAGES, Context
+from et_passkit.contracts.spec import EDGE_STAGES, Context, canonical_names
 from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import Catalog, catalog
 from et_passkit.planning.ordering import order
 from et_passkit.planning.pipeline import Pipeline, Settings
-from et_passkit.planning.selection import select
+from et_passkit.planning.selection import Selection, select
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.tables import format_table
 
@@ -45,6 +45,7 @@ class Plan:
     steps: tuple[Step, ...]
     report: Report = field(default_factory=Report)
     _missed: set[str] = field(default_factory=set)
+    _selection: Selection | None = None
 
     def __post_init__(self) -> None:
         self.report.target = self.target
@@ -137,9 +138,17 @@ def plan(
     if on_failure not in ("raise", "rollback"):
         raise PasskitError(f"on_failure is {on_failure!r}. Use 'raise' or 'rollback'.")
     found = catalog(target)
-    steps = order(select(found, only, enable, disable, options or {}))
+    named = None if only is None else canonical_names(only)
+    selection = Selection(named, canonical_names(enable), canonical_names(disable), options or {})
     settings = Settings(verify, on_failure, reproducers, tuple(observers), audit=audit)
-    return Plan(found, settings, tuple(steps))
+    return Plan(found, settings, tuple(order(select(found, selection))), _selection=selection)
+
+
+def with_passes(plan: Plan, names: Sequence[str]) -> Plan:
+    """A plan that also runs a preset's passes, and writes to the same report."""
+    if not names or plan._selection is None:
+        return plan
+    return replace(plan, steps=tuple(order(select(plan._catalog, plan._selection.adding(names)))))
 
 
 def pipeline_of(plan: Plan) -> Pipeline:

@@ -10,6 +10,9 @@ from et_passkit.api.compiling import Compiler
 from et_passkit.api.plan import Plan, pipeline_of, plan
 from et_passkit.api.report import Report
 from et_passkit.contracts.errors import AccuracyError, PasskitError
+from et_passkit.contracts.spec import INT8
+from et_passkit.planning.presets import presets_of
+from et_passkit.quantization.scheme import Scheme
 from et_passkit.running.reproducer import Reproducer
 from et_passkit.running.shrinking import rerun, smallest_failing
 
@@ -27,7 +30,8 @@ def replay(folder: str | PathLike[str]) -> Report:
 
 def _rerun_backend(reproducer: Reproducer, limit_db: float, recorded: Plan) -> None:
     is_early = reproducer.manifest.stage == "pre_quant"
-    compiler = Compiler(recorded, "int8" if is_early else None)
+    int8 = Scheme(presets_of(pipeline_of(recorded).catalog), INT8)
+    compiler = Compiler(recorded, int8 if is_early else None)
     backend = compiler.through_quantizer if is_early else compiler.through_backend
     if (found := gap_db(reproducer.program, reproducer.inputs, backend)) < limit_db:
         raise AccuracyError(

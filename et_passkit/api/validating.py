@@ -6,7 +6,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -23,18 +23,31 @@ from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.quantization.calibration import Call, checked_calls
 from et_passkit.reporting.accuracy import Accuracy, BackendFault
-from et_passkit.reporting.progress import Progress, reporter
+from et_passkit.reporting.progress import Progress
 from et_passkit.running.reproducer import Reproducer
 from et_passkit.verification.evaluator import CannotRun
 
 _ADVICE = {
     "passes": "Turn verification on, or find the pass in the report and disable it.",
     "quantization": "Calibrate on inputs like the real ones, narrow that range in the model, or "
-    "give a quantizer that keeps the layer in 16 bits or in float.",
+    "give the layer a wider preset in overrides=. quantizer='auto' finds such layers.",
     "backend": "Write that part of the model in another way, and report it to the vendor: "
     "audit=True may name the pass at fault.",
 }
+_AFTER_A_SEARCH = (
+    "That is the best that 'auto' reached. Ask for less, calibrate on more real inputs, or leave "
+    "that layer in float with overrides=."
+)
 _USERS_FRAME = 4  # Above this module's call are lowered, and lower or measure.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Either an accuracy and the analysis that can explain it, or why there is none."""
+
+    accuracy: Accuracy | None = None
+    analysis: Analysis | None = None
+    unmeasured: str = ""
 
 
 class Validation:
@@ -70,34 +83,38 @@ class Validation:
             self._calls += (pytree.tree_map_only(torch.Tensor, torch.clone, c) for c in calls)
         self.is_asked = bool(self._calls or self._metrics) or min_sqnr_db is not None
 
-    def measure(self, compiler: Compiler, lowering: Lowering, progress: bool | Progress) -> None:
-        """Fill in the report."""
-        report = compiler.plan.report
+    def batches(self, typical: Call) -> list[list[Any]]:
+        return [pytree.tree_leaves(call) for call in self._calls or [typical]]
+
+    def measure(self, lowering: Lowering, progress: Progress) -> Measurement:
         if self._is_off:
-            report.unmeasured = "validation is off"
+            return Measurement(unmeasured="validation is off")
+        batches = self.batches(lowering.typical)
+        analysis = Analysis(
+            lowering.snapshots, batches, bool(self._calls), self.is_asked, progress, self._metrics
+        )
+        try:
+            return Measurement(analysis.measure(), analysis)
+        except Unmeasurable as error:
+            return Measurement(unmeasured=str(error))
+        except Exception as error:
+            if self.is_asked:
+                raise
+            return Measurement(unmeasured=describe(error))  # Unasked, it must not cost a lowering.
+
+    def explain(self, compiler: Compiler, measured: Measurement, progress: Progress) -> None:
+        """Fill in the report."""
+        report, accuracy, analysis = compiler.plan.report, measured.accuracy, measured.analysis
+        report.unmeasured = measured.unmeasured
+        if accuracy is None or analysis is None:
             return
-        batches = [pytree.tree_leaves(call) for call in self._calls or [lowering.typical]]
-        with reporter(progress if self.is_asked or callable(progress) else False) as tell:
-            analysis = Analysis(
-                lowering.snapshots, batches, bool(self._calls), self.is_asked, tell, self._metrics
-            )
-            try:
-                accuracy = analysis.measure()
-            except Unmeasurable as error:
-                report.unmeasured = str(error)
-                return
-            except Exception as error:
-                if self.is_asked:
-                    raise
-                report.unmeasured = describe(error)  # Unasked, it must not cost a lowering.
-                return
-            is_poor = accuracy.is_ruined or self._is_missed(accuracy)
-            if self._explains and (self._calls or is_poor):
-                with contextlib.suppress(CannotRun):  # Rounding one layer alone may break an index.
-                    accuracy = analysis.with_layers(accuracy)
-            folder = pipeline_of(compiler.plan).settings.reproducers
-            if self._explains and analysis.suspect and (self.is_asked or folder is not None):
-                accuracy = replace(accuracy, backend_fault=_fault(compiler, analysis.suspect, tell))
+        is_poor = accuracy.is_ruined or self._is_missed(accuracy)
+        if self._explains and (self._calls or is_poor):
+            with contextlib.suppress(CannotRun):  # Rounding one layer alone may break an index.
+                accuracy = analysis.with_layers(accuracy)
+        folder = pipeline_of(compiler.plan).settings.reproducers
+        if self._explains and analysis.suspect and (self.is_asked or folder is not None):
+            accuracy = replace(accuracy, backend_fault=_fault(compiler, analysis.suspect, progress))
         report.accuracy = accuracy
         if analysis.crash:
             message = f"{analysis.crash}. Accuracy was measured before the backend instead."
@@ -116,7 +133,9 @@ class Validation:
             return
         elif self._is_missed(accuracy):
             problem = f"below the {self._minimum:g} dB that was asked for"
-            raise AccuracyError(_explained(accuracy, problem), accuracy.sqnr_db)
+            chosen = compiler.plan.report.quantization
+            was_searched = bool(chosen and chosen.candidates)
+            raise AccuracyError(_explained(accuracy, problem, was_searched), accuracy.sqnr_db)
         elif accuracy.is_ruined and self._minimum is None:
             message = _explained(accuracy, "which is mostly noise")
             warnings.warn(message, PasskitWarning, stacklevel=_USERS_FRAME)
@@ -125,12 +144,12 @@ class Validation:
         return self._minimum is not None and accuracy.sqnr_db < self._minimum
 
 
-def _explained(accuracy: Accuracy, problem: str) -> str:
+def _explained(accuracy: Accuracy, problem: str, was_searched: bool = False) -> str:
     sentences = [
         f"The lowered model has an SQNR of {accuracy.sqnr_db:.1f} dB, {problem} "
         f"({accuracy.method}).",
         f"The accuracy is lost {accuracy.place}.",
-        _ADVICE[accuracy.lost_in],
+        _AFTER_A_SEARCH if was_searched else _ADVICE[accuracy.lost_in],
     ]
     fault = accuracy.backend_fault
     if fault and fault.reproducer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from et_passkit import Context, Target, hookimpl
+from et_passkit import Context, Preset, Target, hookimpl
 
 
 @hookimpl
@@ -14,6 +14,12 @@ def declare_target(context: Context) -> Target:
             "executorch.backends.xnnpack.partition.xnnpack_partitioner.XnnpackPartitioner"
         ],
         toolchain="et_passkit.builtin.xnnpack_toolchain:Xnnpack",
+        presets=[
+            Preset("dynamic-w8", "8-bit weights; activations are scaled on each call"),
+            Preset("dynamic-w4", "4-bit weights; activations are scaled on each call"),
+            Preset("embedding", "8-bit embedding tables, and nothing else"),
+        ],
+        wide_preset="float",
     )
 
 

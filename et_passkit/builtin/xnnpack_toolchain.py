@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
-    XNNPACKQuantizer,
-    get_symmetric_quantization_config,
-)
 from executorch.backends.xnnpack.utils.configs import (
     get_transform_passes,
     get_xnnpack_edge_compile_config,
 )
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
+from torch.fx import Node
 
-from et_passkit.builtin import xnnpack_audit
+from et_passkit.builtin import xnnpack_audit, xnnpack_presets
 from et_passkit.toolchain import Auditor, Toolchain
 
 
@@ -25,8 +22,11 @@ class Xnnpack(Toolchain):
     def partitioner(self, quantized: bool) -> XnnpackPartitioner:
         return XnnpackPartitioner()
 
-    def quantizer(self) -> XNNPACKQuantizer:
-        return XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
+    def quantizer(self) -> Any:
+        return xnnpack_presets.quantizer("int8")
+
+    def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> Any:
+        return xnnpack_presets.mixed_quantizer(preset_of)
 
     def compile_config(self) -> EdgeCompileConfig:
         return get_xnnpack_edge_compile_config()

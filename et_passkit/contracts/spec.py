@@ -19,6 +19,7 @@ Lazy = str | Callable[..., Any]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 EDGE_STAGES: tuple[Stage, ...] = ("post_quant", "layout")
 CORE = "core"
+INT8, FLOAT, AUTO = "int8", "float", "auto"  # The values of ``quantizer`` that need no declaring.
 _PASS_NAME = re.compile(r"[\w-]+\.[\w-]+")
 
 
@@ -140,6 +141,29 @@ class PassSpec:
         return target in self.targets or CORE in self.targets
 
 
+@dataclass(frozen=True)
+class Preset:
+    """One way to quantize for a target, which users name in ``quantizer`` and ``overrides``.
+
+    Attributes:
+        summary: One line for listings.
+        passes: Passes that the preset needs. `lower` adds them to a plan unless they are disabled.
+        quantizes: False for a preset that leaves the graph in float, such as half precision.
+    """
+
+    name: str
+    summary: str
+    _: KW_ONLY
+    passes: Sequence[str] = ()
+    quantizes: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", canonical(self.name))
+        object.__setattr__(self, "passes", canonical_names(self.passes))
+        if self.name in ("", FLOAT, AUTO):
+            raise PasskitError(f"A preset cannot be called {self.name!r}. Name it like 'a16w8'.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """What a plugin knows about the target that is named after its entry point.
@@ -151,6 +175,8 @@ class Target:
         toolchain: A `Toolchain` subclass, for `lower`.
         missing: Says what the toolchain lacks here and how to get it, or gives None. It must not
             import torch.
+        presets: Those that `Toolchain.mixed_quantizer` knows. Every target has ``int8``.
+        wide_preset: The one, or ``"float"``, that ``auto`` gives to layers which int8 harms.
     """
 
     chips: Sequence[str] = ()
@@ -158,6 +184,8 @@ class Target:
     chip_of: Lazy | None = None
     toolchain: Lazy = "et_passkit.toolchain:Toolchain"
     missing: Callable[[], str | None] = lambda: None
+    presets: Sequence[Preset] = ()
+    wide_preset: str | None = None
 
     def claims(self, partitioner: object) -> bool:
         ancestry = (f"{cls.__module__}.{cls.__qualname__}" for cls in type(partitioner).__mro__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, did_you_mean
@@ -11,21 +12,31 @@ from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import Catalog, with_options
 
 
-def select(
-    catalog: Catalog,
-    only: Iterable[str] | None,
-    enable: Iterable[str],
-    disable: Iterable[str],
-    options: Mapping[str, Mapping[str, Any]],
-) -> list[Step]:
-    """The steps that run, with their options set. The arguments are those of `plan`."""
-    enabled, disabled = _known(enable, catalog), _known(disable, catalog)
+@dataclass(frozen=True)
+class Selection:
+    """The arguments of `plan` that choose passes."""
+
+    only: tuple[str, ...] | None = None
+    enable: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def adding(self, names: Iterable[str]) -> Selection:
+        """With those that are not disabled. No passes at all is the stock flow, and stays so."""
+        if self.only == () and not self.enable:
+            return self
+        return replace(self, enable=(*self.enable, *(n for n in names if n not in self.disable)))
+
+
+def select(catalog: Catalog, selection: Selection) -> list[Step]:
+    """The steps that run, with their options set."""
+    enabled, disabled = _known(selection.enable, catalog), _known(selection.disable, catalog)
     if both := enabled & disabled:
         raise PasskitError(
             f"{', '.join(sorted(both))} is both enabled and disabled. Name it only once."
         )
-    chosen = None if only is None else _known(only, catalog)
-    options = {canonical(name): values for name, values in options.items()}
+    chosen = None if selection.only is None else _known(selection.only, catalog)
+    options = {canonical(name): values for name, values in selection.options.items()}
     _known(options, catalog)
 
     def runs(step: Step) -> bool:

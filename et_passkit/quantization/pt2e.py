@@ -20,6 +20,11 @@ from et_passkit.engine.program import Program
 from et_passkit.engine.values import dynamic_shapes_of
 from et_passkit.quantization.calibration import Call, calibration_calls
 from et_passkit.quantization.masks import MarkedMasks
+from et_passkit.quantization.refining import leave_headroom, refined_weights
+from et_passkit.quantization.scheme import Scheme
+from et_passkit.quantization.weights import set_rounded
+
+_MOST_KEPT = 128  # Calibration batches, for rounding weights. The others may stream by.
 
 
 @dataclass(frozen=True)
@@ -42,15 +47,24 @@ def quantize(
     quantizer: Any,
     calibration: Iterable[Any] | None,
     dynamic_shapes: Any,
+    scheme: Scheme | None = None,
 ) -> Quantized:
+    """``scheme`` is what the quantizer was made from, unless it is the user's."""
     source = Program(program)
     stored = {str(source.state_name(node)): source.stored(node) for node in weight_nodes(source)}
     initial = {name: tensor for name, tensor in stored.items() if name in source.mutated}
+    calls, kept = calibration_calls(program, example, calibration), list[Call]()
+    is_refined = scheme is not None and not scheme.is_vendors_own
     observed, first_batch = observe(
-        program, quantizer, calibration_calls(program, example, calibration)
+        program, quantizer, _keeping(calls, kept) if is_refined else calls
     )
+    if is_refined:
+        leave_headroom(observed)
     converted = convert_pt2e(observed, fold_quantize=False)
+    rounded = refined_weights(Program(converted), scheme, kept) if scheme else {}
+    set_rounded(Program(converted), rounded, values=False)
     unfolded = Program(internals.copy_module(converted))
+    set_rounded(Program(converted), rounded, values=True)
     state = {name: tensor for name, tensor in initial.items() if name in _mutated_state(converted)}
     internals.fold_quantized_weights(converted, _computed_from(state, converted))
     for module in (unfolded.module, converted):  # Last, because folding runs in-place operators.
@@ -82,6 +96,13 @@ def observe(
             observed(*args, **kwargs)
     masks.warn_of_idle_masks()
     return observed, first
+
+
+def _keeping(calls: Iterator[Call], kept: list[Call]) -> Iterator[Call]:
+    for call in calls:
+        if len(kept) < _MOST_KEPT:
+            kept.append(_copied(call))
+        yield call
 
 
 def _mutated_state(module: torch.fx.GraphModule) -> frozenset[str]:

@@ -10,6 +10,7 @@ from et_passkit.contracts.errors import PassError
 from et_passkit.reporting.accuracy import Accuracy
 from et_passkit.reporting.formats import Format
 from et_passkit.reporting.observer import Observer
+from et_passkit.reporting.quantization import Quantization
 from et_passkit.reporting.records import Cost, PassRecord, Remark
 from et_passkit.reporting.tables import format_table
 
@@ -24,6 +25,7 @@ class ReportData(Observer):
     Attributes:
         unmeasured: Why there is no ``accuracy``, if a lowering had a reason.
         on_cpu: Each operator that no delegate took, with the backend's reason.
+        quantization: What was chosen, if the quantizer was named.
     """
 
     target: str = ""
@@ -33,6 +35,7 @@ class ReportData(Observer):
     accuracy: Accuracy | None = None
     unmeasured: str = ""
     on_cpu: list[Remark] = field(default_factory=list)
+    quantization: Quantization | None = None
 
     def after_pass(self, record: PassRecord) -> None:
         self.passes.append(record)
@@ -80,7 +83,9 @@ def remark_lines(speaker: str, remarks: Iterable[Remark]) -> list[str]:
 
 def accuracy_text(report: ReportData) -> str:
     reason = report.unmeasured or "the verdicts are of the passes alone"
-    return str(report.accuracy or f"accuracy: not measured ({reason})")
+    text = str(report.accuracy or f"accuracy: not measured ({reason})")
+    chosen = report.quantization
+    return f"{chosen}\n{text}" if chosen and (chosen.choices or chosen.candidates) else text
 
 
 def _row(record: PassRecord) -> tuple[object, ...]:

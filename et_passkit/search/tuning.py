@@ -14,7 +14,7 @@ from et_passkit.accuracy.metrics import chance_db
 from et_passkit.api.lowering import capture, lowered, split_options
 from et_passkit.api.plan import Plan, plan
 from et_passkit.contracts.errors import AccuracyError, PasskitError, one_line
-from et_passkit.contracts.spec import canonical_names
+from et_passkit.contracts.spec import AUTO, canonical, canonical_names
 from et_passkit.reporting.accuracy import Accuracy
 from et_passkit.reporting.progress import reporter
 from et_passkit.reporting.records import Cost
@@ -82,6 +82,11 @@ def tune(
     floor = minimum = lowering.get("min_sqnr_db")
     if isinstance(target, Plan):
         raise PasskitError("tune makes the plan itself. Give it a target name or a partitioner.")
+    if isinstance(quantizer := lowering.get("quantizer"), str) and canonical(quantizer) == AUTO:
+        raise PasskitError(
+            "tune would repeat the search of 'auto' for every plan. Tune with a preset, then "
+            "give the plan that it finds to lower with quantizer='auto'."
+        )
     defaults = plan(target, **planning)
     pinned = {
         name for key in ("enable", "disable") for name in canonical_names(planning.pop(key, ()))

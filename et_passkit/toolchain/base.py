@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -22,12 +22,28 @@ from et_passkit.toolchain.interception import intercepted
 
 
 @dataclass(frozen=True)
+class OperatorCost:
+    """A part of an `Estimate`, in its unit.
+
+    Attributes:
+        node: The node that causes it, in any graph that has kept the model's source lines.
+        floor: What would be left if its weights took no time to read. Give it only if the compiler
+            compresses weights, so that fewer levels are read faster.
+    """
+
+    node: Node
+    value: float
+    floor: float | None = None
+
+
+@dataclass(frozen=True)
 class Estimate:
     """A vendor's cost for all delegates of a model. Lower is better."""
 
     value: float
     unit: str
     sram_kib: float | None = None
+    operators: Sequence[OperatorCost] = field(default=(), repr=False, compare=False)
 
 
 class Toolchain:
@@ -50,6 +66,17 @@ class Toolchain:
         """The PT2E quantizer that ``quantizer="int8"`` stands for."""
         raise PasskitError(
             f"The target {self.context.target} has no default quantizer. Pass a Quantizer."
+        )
+
+    def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> Any:
+        """A PT2E quantizer that gives each node the preset which ``preset_of`` names.
+
+        The names are ``int8``, ``float`` and those of the target's presets that quantize.
+        ``preset_of`` also knows the nodes that the quantizer makes. Most nodes have ``default``.
+        """
+        raise PasskitError(
+            f"The plugin for {self.context.target} cannot choose a preset for each layer. Use "
+            "quantizer='int8' without overrides, or pass a Quantizer."
         )
 
     def compile_config(self) -> EdgeCompileConfig:

@@ -20,6 +20,8 @@ def declare_target(context: Context) -> Target:
         chip_of=_chip_of,
         toolchain="et_passkit_arm.toolchain:EthosU",
         missing=_missing,
+        presets=rules.PRESETS,
+        wide_preset="a16w8",
     )
 
 
@@ -32,7 +34,8 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    return rules.speed_passes(context.chip, on_by_default=not _is_other_tosa_backend(context))
+    speed = rules.speed_passes(context.chip, on_by_default=not _is_other_tosa_backend(context))
+    return [*speed, *rules.WIDE_PASSES]
 
 
 @hookimpl

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.fx import Node
@@ -35,52 +36,63 @@ class ExpandSoftmax(Rewrite[Node]):
     verb = "expanded"
 
     def match(self, node: Node, program: Program) -> Node | None:
-        sizes = _scores(node)
+        sizes = scores_shape(node)
         require_static_float32(node, *node.all_input_nodes[:2])
         # The rows become channels, and fewer than a brick of those gain nothing.
         return node if len(sizes) > 1 and sizes[-2] >= BRICK_DEPTH else None
 
     def check(self, node: Node, program: Program) -> None:
-        args, sizes = arguments(node), _scores(node)
-        require(1 < sizes[-1] <= MAX_WINDOW, f"a row of {sizes[-1]} is no window for the chip")
-        if op_name(node) == "softmax":
-            require(
-                normalize_axis(args["dim"], len(sizes)) == len(sizes) - 1,
-                "it is not along the last dim",
-            )
-        else:
-            require(
-                not args["is_causal"] and hides_nothing(args["attn_mask"], program), "it is masked"
-            )
-            require(not args["dropout_p"], "it drops out")
-            require(not args["enable_gqa"], "its heads share keys")
+        length = scores_shape(node)[-1]
+        require(1 < length <= MAX_WINDOW, f"a row of {length} is no window for the chip")
+        require_plain_softmax(node, program)
 
     def replace(self, node: Node, edit: Editor) -> None:
-        args = arguments(node)
-        if op_name(node) == "softmax":
-            result = edit.emit(_softmax, args["input"])
-        else:
-            result = edit.emit(_attention, *(args[k] for k in ("query", "key", "value", "scale")))
-        edit.substitute(node, result)
+        substitute_softmax(node, edit, _softmax)
 
 
-def _scores(node: Node) -> tuple[int, ...]:
+def require_plain_softmax(node: Node, program: Program) -> None:
+    args, sizes = arguments(node), scores_shape(node)
+    if op_name(node) == "softmax":
+        require(
+            normalize_axis(args["dim"], len(sizes)) == len(sizes) - 1,
+            "it is not along the last dim",
+        )
+    else:
+        require(not args["is_causal"] and hides_nothing(args["attn_mask"], program), "it is masked")
+        require(not args["dropout_p"], "it drops out")
+        require(not args["enable_gqa"], "its heads share keys")
+
+
+def substitute_softmax(node: Node, edit: Editor, softmax: Callable[[Tensor], Tensor]) -> None:
+    """Compute a softmax, or the one inside an attention, in another way."""
+    args = arguments(node)
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+        return softmax(query * scale @ key.transpose(-2, -1)) @ value
+
+    if op_name(node) == "softmax":
+        result = edit.emit(softmax, args["input"])
+    else:
+        result = edit.emit(attention, *(args[k] for k in ("query", "key", "value", "scale")))
+    edit.substitute(node, result)
+
+
+def scores_shape(node: Node) -> tuple[int, ...]:
     """The shape that the softmax works on."""
     if op_name(node) == "softmax":
         return shape(node)
     return (*shape(node)[:-1], shape(arguments(node)["key"])[-2])
 
 
-def _softmax(scores: Tensor) -> Tensor:
+def row_maxima(scores: Tensor) -> Tensor:
     *outer, rows, columns = scores.shape
     image = scores.reshape(1, -1, rows, columns).permute(0, 2, 1, 3)
     largest = functional.max_pool2d(image, (1, columns), stride=(1, 1))
-    largest = largest.permute(0, 2, 1, 3).reshape(*outer, rows, 1)
+    return largest.permute(0, 2, 1, 3).reshape(*outer, rows, 1)
+
+
+def _softmax(scores: Tensor) -> Tensor:
     # Subtracting two values of one scale takes four passes in 32 bits; this sum takes one.
-    powers = (scores + largest * -1.0).exp()
+    powers = (scores + row_maxima(scores) * -1.0).exp()
     return powers * powers.sum(-1, keepdim=True).reciprocal()
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    return _softmax(query * scale @ key.transpose(-2, -1)) @ value

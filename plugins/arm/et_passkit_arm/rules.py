@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from et_passkit import PassSpec
-from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
+from et_passkit import PassSpec, Preset
+from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE, SOFTMAX_LEAK
 
 FAMILIES = ("u55", "u65", "u85")
 CLEANUPS: dict[str, dict[str, Any]] = {
@@ -24,6 +24,34 @@ SPEED_FOLDS: dict[str, dict[str, Any]] = {
     "core.hoist_slices": {},
     "core.fold_layer_norm_affine": {},
 }
+WIDE_PASSES = [
+    PassSpec(
+        "arm.wide_layer_norm",
+        "et_passkit_arm.wide_layer_norm:WideLayerNorm",
+        summary="Bring a norm's rows to one size before squaring them, for 16 bits",
+        default=False,
+        after=["core.fold_layer_norm_affine", "core.hoist_slices", "arm.pool_reductions"],
+        before=["arm.expand_layer_norm"],
+        assumes_finite=True,
+    ),
+    PassSpec(
+        "arm.wide_softmax",
+        "et_passkit_arm.wide_softmax:WideSoftmax",
+        summary="Keep the ranges of a softmax's tables short, for 16 bits",
+        default=False,
+        after=["core.hoist_slices", "core.bound_masks", "arm.drop_empty_masks"],
+        before=["arm.expand_softmax"],
+        approximates=SOFTMAX_LEAK,
+    ),
+]
+PRESETS = [
+    Preset(
+        "a16w8",
+        "16-bit activations that keep their outliers, and 8-bit weights",
+        passes=[spec.name for spec in WIDE_PASSES],
+    ),
+    Preset("a8w4", "8-bit activations and 4-bit weights"),
+]
 
 
 def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
 from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec, EthosUPartitioner
-from executorch.backends.arm.quantizer import (
-    EthosUQuantizer,
-    TOSAQuantizer,
-    get_symmetric_quantization_config,
-)
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from et_passkit import Auditor, Estimate, PasskitError, PasskitWarning, Toolchain
-from et_passkit_arm import audit, reference_model
+from et_passkit_arm import audit, presets, reference_model
+from et_passkit_arm.profile import profiling
 from et_passkit_arm.vela import Recording, estimate_of
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -39,13 +37,11 @@ class EthosU(Toolchain):
             )
         return EthosUPartitioner(spec)
 
-    def quantizer(self) -> TOSAQuantizer:
-        spec = self._compile_spec()
-        quantizer = (EthosUQuantizer if isinstance(spec, EthosUCompileSpec) else TOSAQuantizer)(
-            spec
-        )
-        quantizer.set_global(get_symmetric_quantization_config(is_per_channel=True))
-        return quantizer
+    def quantizer(self) -> Any:
+        return presets.quantizer(self._compile_spec(), "int8")
+
+    def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> Any:
+        return presets.mixed_quantizer(self._compile_spec(), default, preset_of)
 
     def compile_config(self) -> EdgeCompileConfig:
         return EdgeCompileConfig(_check_ir_validity=False)
@@ -77,13 +73,15 @@ class EthosU(Toolchain):
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]
     ) -> tuple[EdgeProgramManager, Estimate | None]:
-        with Recording() as recording:
+        with Recording() as recording, profiling(self) as profile:
             token = _recording.set(recording)
             try:
                 edge = lower()
             finally:
                 _recording.reset(token)
-        return edge, estimate_of(edge, recording.summaries) if recording.summaries else None
+        if not recording.summaries:
+            return edge, None
+        return edge, replace(estimate_of(edge, recording.summaries), operators=profile)
 
     def run(
         self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]

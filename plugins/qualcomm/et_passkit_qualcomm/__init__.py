@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from et_passkit import Context, PassSpec, Target, hookimpl
+from et_passkit import Context, PassSpec, Preset, Target, hookimpl
 from et_passkit_qualcomm import legal
 
 _CHIPS = (
@@ -96,6 +96,19 @@ GUARD_PRELU = _pass(
 GUARD_CLAMP = _pass("guard_clamp", "Keep the limit of a clamp whose range leaves out zero")
 GUARD_PAD = _pass("guard_pad", "Restate a padding that crops, or whose fill HTP would clip")
 GUARD_CUMSUM = _pass("guard_cumsum", "Write a running sum as a linear layer", assumes_finite=True)
+GUARD_INTEGER_CASTS = _pass(
+    "guard_integer_casts",
+    "Give integers that become quantized floats a scale of one first",
+    scopes=["program"],
+)
+PRESETS = [
+    Preset("a16w8", "16-bit activations that keep their outliers, and 8-bit weights"),
+    Preset("a16w8e8", "As a16w8, with embedding tables in 8 bits too"),
+    Preset("a16w4", "16-bit activations and 4-bit weights"),
+    Preset("a8w4", "8-bit activations and 4-bit weights"),
+    Preset("w8", "8-bit weights alone; activations are in half precision"),
+    Preset("fp16", "Half precision, in which HTP runs a float model", quantizes=False),
+]
 
 
 @hookimpl
@@ -106,6 +119,8 @@ def declare_target(context: Context) -> Target:
         chip_of="et_passkit_qualcomm.compile_specs:chip_of",
         toolchain="et_passkit_qualcomm.toolchain:Htp",
         missing=_missing,
+        presets=PRESETS,
+        wide_preset="a16w8",
     )
 
 
@@ -130,7 +145,10 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    return [PIXEL_UNSHUFFLE, DEPTH_TO_SPACE, PERMUTE_RANK, RMS_NORM, GUARD_RMS_NORM, GUARD_MAX_POOL]
+    return [
+        *(PIXEL_UNSHUFFLE, DEPTH_TO_SPACE, PERMUTE_RANK, RMS_NORM),
+        *(GUARD_RMS_NORM, GUARD_MAX_POOL, GUARD_INTEGER_CASTS),
+    ]
 
 
 def _missing() -> str | None:

@@ -32,6 +32,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 from et_passkit import Auditor, Estimate, PasskitError, Toolchain
 from et_passkit_qualcomm import audit
 from et_passkit_qualcomm.compile_specs import with_info_log
+from et_passkit_qualcomm.presets import MixedQuantizer
 from et_passkit_qualcomm.refusals import reason_for
 
 _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
@@ -53,6 +54,9 @@ class Htp(Toolchain):
         quantizer = QnnQuantizer(soc_model=self._soc())
         quantizer.set_default_quant_config(QuantDtype.use_8a8w, is_conv_per_channel=True)
         return quantizer
+
+    def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> QnnQuantizer:
+        return MixedQuantizer(self._soc(), preset_of)
 
     def compile_config(self) -> EdgeCompileConfig:
         return utils.qnn_edge_config()

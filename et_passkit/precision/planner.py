@@ -1,0 +1,163 @@
+"""Weigh each move on the fake-quantized graph, and find the cheapest mix within some noise."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from et_passkit.accuracy.work import operations
+from et_passkit.contracts.spec import INT8
+from et_passkit.engine.program import Program
+from et_passkit.precision.groups import Group, counted_costs, groups_of, merged
+from et_passkit.precision.moves import Mix, Move, affordable, by_price
+from et_passkit.precision.preview import Preview
+from et_passkit.quantization.rounding import Rounder
+from et_passkit.quantization.scheme import Scheme
+from et_passkit.quantization.weights import Rounded, Weight
+from et_passkit.reporting.progress import Progress
+from et_passkit.toolchain import OperatorCost
+
+Batches = Sequence[Sequence[Any]]
+
+LEVELS = (63, 47, 31, 23, 15, 11, 7, 5, 3)
+_PROBED_LEVELS = 15  # The noise of the others goes with the square of their step.
+# Work is counted, not timed, so that a busy machine finds the same. These take one core about a
+# minute for weighing all moves, and six seconds for one mix.
+_MOST_FOR_MOVES, _MOST_FOR_A_MIX = 3e12, 3e11
+_MOST_BATCHES_FOR_A_MOVE = 4
+_BISECTIONS = 7
+_WORTHWHILE = 0.002  # The share of all cost that a group's weights must be able to save.
+
+
+class Planner:
+    """The moves away from ``start``, a scheme whose default is either int8 or the wide preset.
+
+    Args:
+        unfolded: The graph in int8, with its float weights.
+        costs: Those of ``start``, if the vendor gives them.
+
+    Attributes:
+        moves: The best first.
+    """
+
+    def __init__(
+        self,
+        start: Scheme,
+        unfolded: Program,
+        calibration: Batches,
+        validation: Batches,
+        costs: Sequence[OperatorCost],
+        progress: Progress,
+    ) -> None:
+        self.start, self._progress = start, progress
+        self.is_wide, first = start.default != INT8, validation[0]
+        costs = costs or counted_costs(unfolded, first, self.is_wide)
+        self.cost = sum(cost.value for cost in costs)
+        work = operations(unfolded, first)
+        groups = groups_of(unfolded, first, start.overrides, costs)
+        runs = len(groups) * self.is_wide + sum(map(self._is_worth_coarsening, groups))
+        share = _MOST_FOR_MOVES / (work * max(runs, 1))
+        self.groups = merged(groups, int(len(groups) * share)) if share < 1 else groups
+        self._few = min(max(int(share), 1), _MOST_BATCHES_FOR_A_MOVE, len(validation))
+        self._many = min(max(int(_MOST_FOR_A_MIX / work), self._few), len(validation))
+        self._preview = Preview(unfolded, validation[: self._many])
+        self._overridden = set(filter(start.overrides.at, unfolded.nodes()))
+        self._coarse = [group for group in self.groups if self._is_worth_coarsening(group)]
+        progress("Watching the layers' inputs", 0, 1)
+        self._rounder = Rounder(unfolded, (w for g in self._coarse for w in g.weights), calibration)
+        self._rounded = functools.cache(self._round)
+        self._weight_share = functools.cache(_weight_share)
+        self.noise = functools.cache(self._noise)
+        self.weighed = list(self._weigh())
+        self.moves = by_price(self.weighed)
+
+    def within(self, limit: float) -> tuple[Move, ...]:
+        """The moves that save the most, and keep the graph's noise below ``limit``."""
+        room = limit - self.noise(())
+        best: tuple[Move, ...] = ()
+        # Errors do not quite add up, so the allowance for their sum is searched for.
+        low, high = room / 16, room * 4
+        for done in range(_BISECTIONS if room > 0 and self.moves else 0):
+            self._progress("Trying mixes", done, _BISECTIONS)
+            moves = affordable(self.moves, middle := math.sqrt(low * high))
+            if self.noise(moves) <= limit:
+                best, low = max(best, moves, key=self.saving), middle
+            else:
+                high = middle
+        return best
+
+    def saving(self, moves: Sequence[Move]) -> float:
+        mix = Mix.of(moves)
+        return sum(
+            group.saving(group in mix.narrowed, self._weight_share(group, mix.levels.get(group)))
+            for group in self.groups
+        )
+
+    def scheme(self, moves: Sequence[Move]) -> Scheme:
+        mix = Mix.of(moves)
+        layers = {layer: INT8 for group in mix.narrowed for layer in group.layers}
+        weights = {weight.name: rounded for weight, rounded in self._weights(mix)}
+        return replace(self.start, layers=layers, weights=weights)
+
+    def _noise(self, moves: tuple[Move, ...]) -> float:
+        mix = Mix.of(moves)
+        narrow = _nodes(mix.narrowed if self.is_wide else self.groups) | self._overridden
+        return self._preview_of(narrow, mix, self._many)
+
+    def _preview_of(self, narrow: set[Node], mix: Mix, count: int) -> float:
+        weights = {weight.quantize: rounded.values for weight, rounded in self._weights(mix)}
+        return self._preview.noise(narrow, weights, count)
+
+    def _weigh(self) -> Iterator[Move]:
+        narrowed = self.groups if self.is_wide else []
+        total = len(narrowed) + len(self._coarse)
+        for done, group in enumerate(narrowed):
+            self._progress("Weighing layers", done, total)
+            noise = self._preview_of(set(group.nodes), Mix(), self._few)
+            yield Move(group, None, noise, group.saving(True, 1))
+        for done, group in enumerate(self._coarse, len(narrowed)):
+            self._progress("Weighing layers", done, total)
+            probed = self._preview_of(set(), Mix(levels={group: _PROBED_LEVELS}), self._few)
+            move, noise, saving = None, 0.0, 0.0
+            for levels in LEVELS:
+                more_noise = probed * (_PROBED_LEVELS / levels) ** 2 - noise
+                more_saving = group.saving(False, self._weight_share(group, levels)) - saving
+                yield (move := Move(group, levels, more_noise, more_saving, move))
+                noise, saving = noise + more_noise, saving + more_saving
+
+    def _is_worth_coarsening(self, group: Group) -> bool:
+        return group.waits_for_weights and group.saving(False, 0) > _WORTHWHILE * self.cost
+
+    def _weights(self, mix: Mix) -> list[tuple[Weight, Rounded]]:
+        return [(w, self._rounded(w, n)) for group, n in mix.levels.items() for w in group.weights]
+
+    def _round(self, weight: Weight, levels: int) -> Rounded:
+        return self._rounder.round(weight, _steps(weight, levels))
+
+
+def _nodes(groups: Iterable[Group]) -> set[Node]:
+    return {node for group in groups for node in group.nodes}
+
+
+def _steps(weight: Weight, levels: int) -> torch.Tensor:
+    return weight.steps * max(weight.largest_code / levels, 1)
+
+
+def _weight_share(group: Group, levels: int | None) -> float:
+    """How far a compressor shrinks the weights, going by the entropy of their codes."""
+    if levels is None:
+        return 1.0
+    before = sum(_bits(weight, weight.steps) for weight in group.weights)
+    return sum(_bits(w, _steps(w, levels)) for w in group.weights) / before if before else 1.0
+
+
+def _bits(weight: Weight, steps: torch.Tensor) -> float:
+    codes = (weight.values.flatten(1) / steps[:, None]).round().long().flatten()
+    shares = (codes - codes.min()).bincount() / codes.numel()
+    return float(torch.special.entr(shares).sum()) / math.log(2) * codes.numel()

@@ -1,0 +1,70 @@
+"""Run an int8 graph as if only some of its layers were int8, and the others exact."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from et_passkit.accuracy.metrics import Outputs, worst_db
+from et_passkit.engine.ops import operand
+from et_passkit.engine.program import Program
+from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.verification.evaluator import Semantics
+from et_passkit.verification.interpreter import Eager
+
+
+def noise_of(sqnr_db: float) -> float:
+    """As a share of the signal's power. Independent errors add up in this form."""
+    return 10 ** (-sqnr_db / 10)
+
+
+class Preview:
+    """``unfolded`` is a quantized graph that still has its float weights.
+
+    Each dequantize has one reader, so a value can be rounded for one layer and not for another.
+    """
+
+    def __init__(self, unfolded: Program, batches: Sequence[Sequence[Any]]) -> None:
+        self._program, self._batches = unfolded, batches
+        self._quantizes = set(filter(is_quantize, unfolded.nodes()))
+        self._readers = [n for q in self._quantizes for n in q.users if is_dequantize(n)]
+        self._written = set(filter(unfolded.is_written, self._readers))
+        self._constants = {node for node in self._readers if unfolded.is_constant(node)}
+        self._rounded: dict[Node, Tensor] = {}
+        self._expected = self._run((), {}, len(batches))
+
+    def noise(self, narrow: Collection[Node], weights: Mapping[Node, Tensor], count: int) -> float:
+        """The worst output's, on ``count`` batches. ``weights`` stand in for those quantizes."""
+        return noise_of(worst_db(self._expected[:count], self._run(narrow, weights, count)))
+
+    def _run(self, narrow: Collection[Node], weights: Mapping[Node, Tensor], count: int) -> Outputs:
+        rounds = {
+            reader: any(node in narrow for node in (operand(operand(reader)), *reader.users))
+            for reader in self._readers
+        }
+
+        def kernel(node: Node, args: Any, kwargs: Any) -> Any:
+            if node in self._quantizes:
+                return args[0]
+            if node not in rounds:
+                return NotImplemented
+            if operand(node) in weights:
+                return weights[operand(node)]
+            if rounds[node]:
+                return self._round(node, args, kwargs)
+            return args[0].clone() if node in self._written else args[0]
+
+        run = Eager(self._program, Semantics((kernel,)))
+        return [run(batch) for batch in self._batches[:count]]
+
+    def _round(self, dequantize: Node, args: Any, kwargs: Any) -> Tensor:
+        if dequantize in self._rounded:
+            return self._rounded[dequantize]
+        codes = operand(dequantize).target(*args)  # type: ignore[operator]
+        rounded = dequantize.target(codes, *args[1:], **kwargs)  # type: ignore[operator]
+        if dequantize in self._constants:
+            self._rounded[dequantize] = rounded
+        return rounded

@@ -1,0 +1,116 @@
+"""Round weights to few levels, and let the weights not yet rounded make up for each error.
+
+The method is that of GPTQ (Frantar et al., 2022). It minimises the error of a layer's result on
+the calibration data, where rounding to the nearest level minimises that of the weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
+
+from et_passkit.engine.convolution import Convolution
+from et_passkit.engine.ops import arguments, op_name
+from et_passkit.engine.program import Program
+from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.quantization.weights import Rounded, Weight
+from et_passkit.verification.evaluator import Semantics
+from et_passkit.verification.interpreter import Eager
+
+_MOST_INPUTS = 8192  # Of one output. Their moments take 256 MiB, and seconds to factorise.
+_MOST_ROWS = 1024  # Of one batch. Neighbouring pixels say much the same.
+_BLOCK = 128  # Columns whose errors are passed on in one product.
+_DAMPING = 0.01  # As a share of the mean input power, where there are many rows for each input.
+
+
+class Rounder:
+    """Knows how the inputs of some layers go together."""
+
+    def __init__(
+        self, program: Program, weights: Iterable[Weight], batches: Iterable[Sequence[Any]]
+    ) -> None:
+        watched = {w.layer: w.name for w in weights if w.values[0].numel() <= _MOST_INPUTS}
+        moments: dict[str, Tensor] = {}
+        counts = dict.fromkeys(watched.values(), 0)
+
+        def watch(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
+            if node in watched and (rows := _rows(node, operands)) is not None:
+                name = watched[node]
+                if name not in moments:
+                    moments[name] = rows.new_zeros(len(rows), *[rows.shape[-1]] * 2)
+                moments[name].baddbmm_(rows.mT, rows)
+                counts[name] += rows.shape[1]
+            return result
+
+        def unrounded(node: Node, args: Any, kwargs: Any) -> Any:
+            return args[0] if is_quantize(node) or is_dequantize(node) else NotImplemented
+
+        run = Eager(program, Semantics((unrounded,), (watch,)))
+        for batch in batches if watched else ():
+            run(batch)
+        self._factors = {name: _factor(moments.pop(name), counts[name]) for name in list(moments)}
+
+    def round(self, weight: Weight, steps: Tensor) -> Rounded:
+        values, limit = weight.values.float(), weight.largest_code
+        exact = values.flatten(1) / steps[:, None]
+        if (factor := self._factors.get(weight.name)) is None:
+            codes = exact.round().clamp(-limit, limit)
+        else:
+            codes = _compensated(exact.unflatten(0, (len(factor), -1)), factor, limit)
+        return Rounded(codes.reshape(values.shape).to(torch.int16), steps)
+
+
+def _rows(layer: Node, operands: Mapping[Node, Any]) -> Tensor | None:
+    """What the weights multiply, as (groups, rows, inputs)."""
+    x = operands[arguments(layer)["input"]].float()
+    if op_name(layer) == "linear":
+        rows = x.reshape(1, -1, x.shape[-1])
+    elif (conv := Convolution.at(layer)) and conv.padding and len(conv.kernel) <= 2:
+        flat = 2 - len(conv.kernel)
+        patches = functional.unfold(
+            x.unsqueeze(2) if flat else x,
+            kernel_size=(1,) * flat + conv.kernel,
+            dilation=(1,) * flat + conv.dilation,
+            padding=(0,) * flat + conv.padding,
+            stride=(1,) * flat + conv.stride,
+        )
+        rows = patches.unflatten(1, (conv.groups, -1)).permute(1, 0, 3, 2).flatten(1, 2)
+    else:
+        return None
+    if rows.shape[1] > _MOST_ROWS:
+        order = torch.randperm(rows.shape[1], generator=torch.Generator().manual_seed(0))
+        rows = rows[:, order[:_MOST_ROWS]]
+    return rows
+
+
+def _factor(moments: Tensor, rows: int) -> Tensor | None:
+    """The upper Cholesky factor of the inverse. Few rows are damped more, against overfitting."""
+    size = moments.shape[-1]
+    power = moments.diagonal(dim1=-2, dim2=-1)
+    mean = power.mean(-1, keepdim=True)
+    power += mean.where(mean > 0, 1) * (_DAMPING + 0.1 * size / max(rows, 1))
+    lower, failed = torch.linalg.cholesky_ex(moments.flip(-2, -1))
+    if failed.any():
+        return None
+    return torch.linalg.solve_triangular(lower.flip(-2, -1), torch.eye(size), upper=True)
+
+
+def _compensated(exact: Tensor, factor: Tensor, limit: int) -> Tensor:
+    """``exact`` is in steps, as (groups, outputs, inputs)."""
+    columns = exact.mT.clone(memory_format=torch.contiguous_format)
+    for start in range(0, columns.shape[1], _BLOCK):
+        end = start + _BLOCK
+        block, near = columns[:, start:end], factor[:, start:end, start:end]
+        errors = torch.empty_like(block)
+        for k in range(block.shape[1]):
+            codes = block[:, k].round().clamp(-limit, limit)
+            errors[:, k] = (block[:, k] - codes) / near[:, k, k, None]
+            block[:, k] = codes
+            block[:, k + 1 :].addcmul_(near[:, k, k + 1 :, None], errors[:, k, None], value=-1)
+        columns[:, end:] -= factor[:, start:end, end:].mT @ errors
+    return columns.mT

@@ -1,0 +1,74 @@
+"""Vela's cycles for each operator, traced back to the nodes that the backend made them from."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ethosu.vela import stats_writer, vela
+from executorch.backends.arm._passes import ArmPassManager
+from torch.fx import GraphModule, Node
+
+from et_passkit import OperatorCost, Toolchain
+
+_SLOW_MEMORIES = ("DRAM AC", "OnFlash AC", "OffFlash AC")
+_MOST_FUSED = 8  # Nodes between an operator and the tensor after which Vela names it.
+
+
+@contextmanager
+def profiling(toolchain: Toolchain) -> Iterator[list[OperatorCost]]:
+    """The list grows as delegates are compiled."""
+    costs: list[OperatorCost] = []
+    nodes: dict[str, Node] = {}
+
+    def keep_nodes(transform: Callable[..., GraphModule], *args: Any, **kwargs: Any) -> GraphModule:
+        module = transform(*args, **kwargs)
+        nodes.update((node.name, node) for node in module.graph.nodes)
+        return module
+
+    def keep_database(configure: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+        """As --verbose-performance does, without its table on stdout."""
+        call = inspect.signature(configure).bind(*args, **kwargs)
+        call.arguments["verbose_performance"] = True
+        return configure(*call.args, **call.kwargs)
+
+    def read(summarise: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        arch, report, _, _, database = args[:5]
+        if "perf" in database.tables:
+            header, rows = stats_writer.postprocess_regor_performance_database(
+                arch, database, report
+            )
+            found = (_cost(dict(zip(header, row, strict=True)), nodes) for row in rows)
+            costs.extend(filter(None, found))
+        return summarise(*args, **kwargs)
+
+    with (
+        toolchain.intercept(ArmPassManager, "transform_to_backend_pipeline", keep_nodes),
+        toolchain.intercept(vela, "get_compiler_config", keep_database),
+        toolchain.intercept(stats_writer, "print_regor_performance_metrics", read),
+    ):
+        yield costs
+
+
+def _cost(row: Mapping[str, str], nodes: Mapping[str, Node]) -> OperatorCost | None:
+    named, cycles = nodes.get(row["Name"].partition("/")[0]), float(row["Op Cycles"])
+    if named is None or not cycles:
+        return None
+    kind = row["Original Operator"].casefold()
+    floor = max(float(row["NPU"]), float(row["SRAM AC"]))
+    waits = "conv" in kind and max(float(row[memory]) for memory in _SLOW_MEMORIES) > floor
+    return OperatorCost(_origin(named, kind), cycles, floor if waits else None)
+
+
+def _origin(named: Node, kind: str) -> Node:
+    """Vela fuses what follows an operator into it, and keeps the name of the last result."""
+    node = named
+    for _ in range(_MOST_FUSED):
+        if kind in getattr(node.target, "__name__", "").casefold().replace("_", ""):
+            return node
+        if not node.all_input_nodes:
+            break
+        node = node.all_input_nodes[0]
+    return named

@@ -1,0 +1,51 @@
+"""``arm.wide_layer_norm``"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from et_passkit.engine import Editor, Program, Rewrite, arguments, shape, spelling
+from et_passkit_arm.storage import require_static_float32
+
+_LEAST_SPREAD = 2**-10  # So that a row of equal values does not set the scale of the factor.
+
+
+class WideLayerNorm(Rewrite[Node]):
+    """Squares need twice the bits, so one outlier leaves none for the variance of other rows.
+
+        d * rsqrt(mean(d * d) + eps)  ->  u * rsqrt(mean(u * u) + eps * r * r), where u = d * r
+
+    This is exact for any positive ``r``. With about 1 / mean(|d|) every row has the same size, and
+    the error of the table that gives ``r`` cancels. The largest magnitude would serve too, but
+    Vela's estimate for a maximum along a row is fifty times that for a sum.
+    """
+
+    anchors = ("layer_norm", "rms_norm")
+    verb = "widened"
+
+    def match(self, node: Node, program: Program) -> Node | None:
+        return node if spelling(node) in self.anchors else None
+
+    def check(self, norm: Node, program: Program) -> None:
+        require_static_float32(norm, *norm.all_input_nodes)
+
+    def replace(self, norm: Node, edit: Editor) -> None:
+        args, is_centred = arguments(norm), spelling(norm) == "layer_norm"
+        eps = torch.finfo(torch.float32).eps if args["eps"] is None else args["eps"]
+        rank, sizes = len(args["normalized_shape"]), shape(norm)
+
+        def widened(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            rows = x.flatten(-rank) if rank > 1 else x
+            d = rows - rows.mean(-1, keepdim=True) if is_centred else rows
+            r = (d.abs().mean(-1, keepdim=True) + max(math.sqrt(eps), _LEAST_SPREAD)).reciprocal()
+            u, small = d * r, r * math.sqrt(eps)
+            y = u * ((u * u).mean(-1, keepdim=True) + small * small).rsqrt()
+            y = y.reshape(sizes) if rank > 1 else y
+            y = y if weight is None else y * weight
+            return y if bias is None else y + bias
+
+        edit.substitute(norm, edit.emit(widened, args["input"], args["weight"], args.get("bias")))

@@ -1,0 +1,51 @@
+"""``qualcomm.guard_integer_casts``"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from et_passkit.engine import (
+    Editor,
+    Program,
+    QuantParams,
+    Rewrite,
+    operand,
+    output_qparams,
+    value,
+)
+
+_ONE_BYTE = QuantParams(1.0, 0, 0, 255, torch.uint8)
+_TWO_BYTES = QuantParams(1.0, 0, 0, 65535, torch.int32)  # The backend's spelling of uint16.
+
+
+class GuardIntegerCasts(Rewrite[Node]):
+    """HTP takes an integer that is cast to a quantized tensor for a code, whatever the scale.
+
+        quantize(n.float(), scale)  ->  quantize(dequantize(quantize(n.float(), 1)), scale)
+
+    A padding mask would become almost zero. Booleans come out right in 8 bits, and are refused in
+    16, so they take the same way. Integers that may be negative are converted on the CPU.
+    """
+
+    anchors = ("to",)
+    verb = "guarded"
+
+    def match(self, node: Node, program: Program) -> Node | None:
+        given, wanted = value(operand(node)).dtype, output_qparams(node)
+        if given.is_floating_point or wanted is None or (wanted.scale, wanted.zero_point) == (1, 0):
+            return None
+        return None if given == torch.bool and wanted.dtype != _TWO_BYTES.dtype else node
+
+    def replace(self, cast: Node, edit: Editor) -> None:
+        integers, wanted = operand(cast), output_qparams(cast)
+        assert wanted is not None
+        low, high = (
+            (q - wanted.zero_point) * wanted.scale for q in (wanted.quant_min, wanted.quant_max)
+        )
+        whole = _ONE_BYTE if value(integers).dtype == torch.bool else _TWO_BYTES
+        if low >= 0 and high <= whole.quant_max:
+            edit.replace(cast, edit.requantize(edit.call_like(cast), whole))
+        else:  # HTP has no product of two dtypes.
+            one = torch.ones([1] * value(cast).dim(), dtype=value(cast).dtype)
+            edit.substitute(cast, edit.emit(torch.mul, one, integers))

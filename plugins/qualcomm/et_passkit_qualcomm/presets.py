@@ -1,0 +1,48 @@
+"""The quantizers behind Qualcomm's presets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver
+
+_DTYPES = {
+    "a16w8": "use_16a8w",
+    "a16w8e8": "use_16a8w",
+    "a16w4": "use_16a4w",
+    "a8w4": "use_8a4w",
+    "w8": "use_fp16a8w",
+}
+
+
+class MixedQuantizer(QnnQuantizer):
+    def __init__(self, soc: QcomChipset, preset_of: Callable[[Node], str]) -> None:
+        super().__init__(soc_model=soc)
+        self._preset_of = preset_of
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        presets = {node.name: self._preset_of(node) for node in model.graph.nodes}
+        self.add_discard_nodes([name for name, preset in presets.items() if preset == "float"])
+        self.set_submodule_qconfig_list(
+            [
+                (lambda node, preset=preset: presets.get(node.name) == preset, _config(preset))
+                for preset in sorted(set(presets.values()) - {"float"})
+            ]
+        )
+        return super().annotate(model)
+
+
+def _config(preset: str) -> ModuleQConfig:
+    if preset == "int8":
+        return ModuleQConfig(QuantDtype.use_8a8w, is_conv_per_channel=True)
+    # The backend's moving average stays near the first batch's range, and clips later outliers.
+    return ModuleQConfig(
+        QuantDtype[_DTYPES[preset]],
+        is_conv_per_channel=True,
+        is_linear_per_channel=True,
+        is_embedding_per_channel=preset == "a16w8e8",
+        act_observer=MinMaxObserver,
+    )
