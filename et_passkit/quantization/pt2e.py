@@ -24,7 +24,7 @@ from et_passkit.quantization.refining import leave_headroom, refined_weights
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.quantization.weights import set_rounded
 
-_MOST_KEPT = 128  # Calibration batches, for rounding weights. The others may stream by.
+_MOST_KEPT = 64  # Calibration batches, for rounding weights. The others may stream by.
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from et_passkit.quantization.scheme import Scheme
 from et_passkit.quantization.weights import Rounded, weights_of
 
 _HEADROOM = 1.5  # Half a bit of sixteen, for outliers that the calibration data did not hold.
-_FEW_LEVELS = 31  # On either side of zero. With more, the nearest level is good enough.
 
 
 def leave_headroom(observed: torch.nn.Module) -> None:
@@ -30,12 +29,13 @@ def leave_headroom(observed: torch.nn.Module) -> None:
 def refined_weights(
     converted: Program, scheme: Scheme, calls: Sequence[Call]
 ) -> dict[str, Rounded]:
-    """Make room for each bias, and give the weights that are not just to be rounded."""
+    """Make room for each bias, and round the weights outside int8 layers with compensation."""
     ours = [w for w in weights_of(converted) if scheme.preset_of(w.layer) != INT8]
+    ours = [weight for weight in ours if weight.name not in scheme.weights]
     for weight in ours:
         weight.fit_bias()
-    coarse = [weight for weight in ours if weight.largest_code <= _FEW_LEVELS]
-    rounder = Rounder(converted, coarse, map(pytree.tree_leaves, calls))
-    return {weight.name: rounder.round(weight, weight.steps) for weight in coarse} | {
-        **scheme.weights
+    rounder = Rounder(converted, ours, map(pytree.tree_leaves, calls))
+    return {
+        **scheme.weights,
+        **{weight.name: rounder.round(weight, weight.steps) for weight in ours},
     }

@@ -6,6 +6,7 @@ the calibration data, where rounding to the nearest level minimises that of the 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,15 +15,15 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from et_passkit.engine.convolution import Convolution
 from et_passkit.engine.ops import arguments, op_name
 from et_passkit.engine.program import Program
 from et_passkit.quantization.layers import is_dequantize, is_quantize
 from et_passkit.quantization.weights import Rounded, Weight
-from et_passkit.verification.evaluator import Semantics
+from et_passkit.verification.evaluator import CannotRun, Semantics
 from et_passkit.verification.interpreter import Eager
 
 _MOST_INPUTS = 8192  # Of one output. Their moments take 256 MiB, and seconds to factorise.
+_MOST_MOMENTS = 2**29  # Of all layers: 2 GiB. Weights beyond these limits go to the nearest level.
 _MOST_ROWS = 1024  # Of one batch. Neighbouring pixels say much the same.
 _BLOCK = 128  # Columns whose errors are passed on in one product.
 _DAMPING = 0.01  # As a share of the mean input power, where there are many rows for each input.
@@ -34,13 +35,16 @@ class Rounder:
     def __init__(
         self, program: Program, weights: Iterable[Weight], batches: Iterable[Sequence[Any]]
     ) -> None:
-        watched = {w.layer: w.name for w in weights if w.values[0].numel() <= _MOST_INPUTS}
+        watched, room = dict[Node, str](), _MOST_MOMENTS
+        for weight in weights:
+            size = weight.values[0].numel()
+            if size <= _MOST_INPUTS and size**2 <= room:
+                watched[weight.layer], room = weight.name, room - size**2
         moments: dict[str, Tensor] = {}
         counts = dict.fromkeys(watched.values(), 0)
 
         def watch(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
-            if node in watched and (rows := _rows(node, operands)) is not None:
-                name = watched[node]
+            if (name := watched.get(node)) and (rows := _rows(node, operands)) is not None:
                 if name not in moments:
                     moments[name] = rows.new_zeros(len(rows), *[rows.shape[-1]] * 2)
                 moments[name].baddbmm_(rows.mT, rows)
@@ -51,8 +55,9 @@ class Rounder:
             return args[0] if is_quantize(node) or is_dequantize(node) else NotImplemented
 
         run = Eager(program, Semantics((unrounded,), (watch,)))
-        for batch in batches if watched else ():
-            run(batch)
+        with contextlib.suppress(CannotRun):  # The nearest level is right too, if less accurate.
+            for batch in batches if watched else ():
+                run(batch)
         self._factors = {name: _factor(moments.pop(name), counts[name]) for name in list(moments)}
 
     def round(self, weight: Weight, steps: Tensor) -> Rounded:
@@ -67,19 +72,20 @@ class Rounder:
 
 def _rows(layer: Node, operands: Mapping[Node, Any]) -> Tensor | None:
     """What the weights multiply, as (groups, rows, inputs)."""
-    x = operands[arguments(layer)["input"]].float()
+    args = arguments(layer)
+    x, kernel = operands[args["input"]].float(), operands[args["weight"]].shape[2:]
     if op_name(layer) == "linear":
         rows = x.reshape(1, -1, x.shape[-1])
-    elif (conv := Convolution.at(layer)) and conv.padding and len(conv.kernel) <= 2:
-        flat = 2 - len(conv.kernel)
-        patches = functional.unfold(
-            x.unsqueeze(2) if flat else x,
-            kernel_size=(1,) * flat + conv.kernel,
-            dilation=(1,) * flat + conv.dilation,
-            padding=(0,) * flat + conv.padding,
-            stride=(1,) * flat + conv.stride,
-        )
-        rows = patches.unflatten(1, (conv.groups, -1)).permute(1, 0, 3, 2).flatten(1, 2)
+    elif len(kernel) <= 2 and x.dim() == len(kernel) + 2:
+        if isinstance(padding := args["padding"], str):  # Near enough, where the sides differ.
+            spans = (max(args["dilation"]) * (size - 1) for size in kernel)
+            padding = [(span + 1) // 2 * (padding == "same") for span in spans]
+        settings = kernel, args["dilation"], padding, args["stride"]
+        if len(kernel) == 1:
+            x = x.unsqueeze(2)
+            settings = tuple((k, *own) for k, own in zip((1, 1, 0, 1), settings, strict=True))
+        patches = functional.unfold(x, *(tuple(own) * (2 // len(own)) for own in settings))
+        rows = patches.unflatten(1, (args["groups"], -1)).permute(1, 0, 3, 2).flatten(1, 2)
     else:
         return None
     if rows.shape[1] > _MOST_ROWS:

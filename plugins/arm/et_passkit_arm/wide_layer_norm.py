@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.engine import Editor, Program, Rewrite, arguments, shape, spelling
+from et_passkit.engine import Editor, Program, Rewrite, arguments, is_tensor, op_name, shape
 from et_passkit_arm.storage import require_static_float32
 
 _LEAST_SPREAD = 2**-10  # So that a row of equal values does not set the scale of the factor.
@@ -19,22 +19,22 @@ class WideLayerNorm(Rewrite[Node]):
 
         d * rsqrt(mean(d * d) + eps)  ->  u * rsqrt(mean(u * u) + eps * r * r), where u = d * r
 
-    This is exact for any positive ``r``. With about 1 / mean(|d|) every row has the same size, and
-    the error of the table that gives ``r`` cancels. The largest magnitude would serve too, but
-    Vela's estimate for a maximum along a row is fifty times that for a sum.
+    This is exact for any positive ``r``, so errors in ``r`` cancel. It only has to give all rows
+    about one size: first by their mean magnitude, then by a rough root mean square. The largest
+    magnitude would do that in one step, but takes Vela several times as long as both.
     """
 
     anchors = ("layer_norm", "rms_norm")
     verb = "widened"
 
     def match(self, node: Node, program: Program) -> Node | None:
-        return node if spelling(node) in self.anchors else None
+        return node if is_tensor(node) else None  # The native form also gives its statistics.
 
     def check(self, norm: Node, program: Program) -> None:
         require_static_float32(norm, *norm.all_input_nodes)
 
     def replace(self, norm: Node, edit: Editor) -> None:
-        args, is_centred = arguments(norm), spelling(norm) == "layer_norm"
+        args, is_centred = arguments(norm), op_name(norm) == "layer_norm"
         eps = torch.finfo(torch.float32).eps if args["eps"] is None else args["eps"]
         rank, sizes = len(args["normalized_shape"]), shape(norm)
 
@@ -42,6 +42,8 @@ class WideLayerNorm(Rewrite[Node]):
             rows = x.flatten(-rank) if rank > 1 else x
             d = rows - rows.mean(-1, keepdim=True) if is_centred else rows
             r = (d.abs().mean(-1, keepdim=True) + max(math.sqrt(eps), _LEAST_SPREAD)).reciprocal()
+            rough = d * r
+            r = r * ((rough * rough).mean(-1, keepdim=True) + 1.0).rsqrt()
             u, small = d * r, r * math.sqrt(eps)
             y = u * ((u * u).mean(-1, keepdim=True) + small * small).rsqrt()
             y = y.reshape(sizes) if rank > 1 else y

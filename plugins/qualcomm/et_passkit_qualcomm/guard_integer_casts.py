@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch.fx import Node
 
@@ -43,9 +45,16 @@ class GuardIntegerCasts(Rewrite[Node]):
         low, high = (
             (q - wanted.zero_point) * wanted.scale for q in (wanted.quant_min, wanted.quant_max)
         )
-        whole = _ONE_BYTE if value(integers).dtype == torch.bool else _TWO_BYTES
-        if low >= 0 and high <= whole.quant_max:
-            edit.replace(cast, edit.requantize(edit.call_like(cast), whole))
+        one = torch.ones([1] * value(cast).dim(), dtype=value(cast).dtype)
+        whole = replace(wanted, scale=1.0, zero_point=0)
+        if value(integers).dtype == torch.bool:
+            edit.replace(cast, edit.requantize(edit.call_like(cast), _ONE_BYTE))
+        elif low >= 0 and high <= whole.quant_max:
+            # The backend would fuse a bare change of scale into the cast.
+            unit = edit.requantize(
+                edit.constant(one, "one"), replace(whole, scale=1 / whole.quant_max)
+            )
+            codes = edit.requantize(edit.call_like(cast), whole)
+            edit.replace(cast, edit.emit(torch.mul, codes, unit))
         else:  # HTP has no product of two dtypes.
-            one = torch.ones([1] * value(cast).dim(), dtype=value(cast).dtype)
             edit.substitute(cast, edit.emit(torch.mul, one, integers))
