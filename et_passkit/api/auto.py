@@ -6,7 +6,6 @@ are then tried on the fake-quantized graph, and the other lowerings confirm the 
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from et_passkit.contracts.errors import PassError, PasskitWarning, describe
 from et_passkit.contracts.spec import AUTO, INT8
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
+from et_passkit.precision import counting
 from et_passkit.precision.explaining import decibels, searched
 from et_passkit.precision.moves import Move
 from et_passkit.precision.planner import Planner
@@ -38,8 +38,7 @@ _MOST_LOWERINGS = 3
 _MARGIN_DB = 0.3  # A mix aims this far above the budget, because the backend rounds otherwise.
 _LAST_MARGIN_DB = 0.7  # No lowering is left to mend a miss.
 _LEAST_GAIN = 0.01  # The share of the cost for which another lowering is made.
-_POINTS_PLOTTED = 24
-_COUNTED = "weighted operations"
+_PLOTTED_DB = range(-9, 19, 3)  # Other budgets, from the one given, whose mixes are predicted.
 _USERS_FRAME = 6
 
 
@@ -65,12 +64,13 @@ class Search:
         self._job, self._int8, self._budget_db = job, int8, budget_db
         self._calibration = [pytree.tree_leaves(call) for call in calibration]
         self._validation = job.validation.batches(calibration[0])
+        self._target = pipeline_of(job.plan).catalog.target
         self._trials: list[_Trial] = []
         self._planner: Planner | None = None
 
     def run(self) -> tuple[Attempt, Quantization]:
         """The cheapest attempt that meets the budget, or else the most accurate."""
-        wide = pipeline_of(self._job.plan).catalog.target.wide_preset
+        wide = self._target.wide_preset
         quantized = self._in_int8(self._rewritten())
         scheme, start = self._int8, None
         if wide is None or self._fake_quantized_db(quantized) >= self._budget_db:
@@ -93,7 +93,9 @@ class Search:
         costs = estimate.operators if estimate else ()
         try:
             self._planner = planner = Planner(
-                scheme, unfolded, self._calibration, self._validation, costs, self._job.progress
+                *(scheme, unfolded, self._calibration, self._validation, costs),
+                widens=self._target.widens_results,
+                progress=self._job.progress,
             )
             self._confirm(planner, start)
         except PassError:
@@ -163,13 +165,14 @@ class Search:
     def _cost(self, trial: _Trial) -> float:
         if self._planner and self._is_counted:
             is_plain_int8 = self._planner.is_wide and trial.label == INT8
-            moves = self._planner.weighed if is_plain_int8 else trial.moves
+            narrowing = [move for move in self._planner.moves if move.levels is None]
+            moves = narrowing if is_plain_int8 else trial.moves
             return self._planner.cost - self._planner.saving(moves)
         return trial.attempt.estimate.value if trial.attempt.estimate else 0.0
 
     def _account(self, start: _Trial, best: _Trial) -> Quantization:
         estimate, planner = best.attempt.estimate, self._planner
-        unit = _COUNTED if self._is_counted else estimate.unit if estimate else ""
+        unit = counting.UNIT if self._is_counted else estimate.unit if estimate else ""
         candidates = [
             Candidate(trial.label, self._cost(trial), trial.sqnr_db, True, trial is best)
             for trial in self._trials
@@ -177,10 +180,12 @@ class Search:
         ]
         if planner is None:
             return Quantization(AUTO, (), tuple(candidates), unit, self._budget_db)
-        noises = list(itertools.accumulate(move.noise for move in planner.moves))
-        for count in range(len(noises), 0, -max(math.ceil(len(noises) / _POINTS_PLOTTED), 1)):
-            cost = self._cost(start) - planner.saving(planner.moves[:count])
-            figure = decibels(noise_of(start.sqnr_db) + noises[count - 1])
-            candidates.append(Candidate(f"the best {count} moves", cost, figure))
+        floor = noise_of(start.sqnr_db)
+        for moves in dict.fromkeys(
+            planner.best(noise_of(self._budget_db + k)) for k in _PLOTTED_DB
+        ):
+            cost = self._cost(start) - planner.saving(moves)
+            figure = decibels(floor + sum(move.noise for move in moves))
+            candidates += [Candidate(f"{len(moves)} moves", cost, figure)] if moves else []
         choices = searched(planner, best.moves, unit)
         return Quantization(AUTO, tuple(choices), tuple(candidates), unit, self._budget_db)

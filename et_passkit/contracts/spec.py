@@ -177,6 +177,8 @@ class Target:
             import torch.
         presets: Those that `Toolchain.mixed_quantizer` knows. Every target has ``int8``.
         wide_preset: The one, or ``"float"``, that ``auto`` gives to layers which int8 harms.
+        widens_results: A linear layer or convolution in int8 gives a wide result if all its
+            `readers` are wide.
     """
 
     chips: Sequence[str] = ()
@@ -186,6 +188,7 @@ class Target:
     missing: Callable[[], str | None] = lambda: None
     presets: Sequence[Preset] = ()
     wide_preset: str | None = None
+    widens_results: bool = False
 
     def claims(self, partitioner: object) -> bool:
         ancestry = (f"{cls.__module__}.{cls.__qualname__}" for cls in type(partitioner).__mro__)

@@ -52,6 +52,7 @@ MOVEMENTS = RESHAPES | {
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 }
 """Operators whose results are elements of their tensor operands, chosen by position alone."""
+_PASSING_ON = frozenset({"dropout", "expand", "quantize", "dequantize"})
 
 
 def op_name(node: Node) -> str:
@@ -184,3 +185,18 @@ def operator_named(name: str) -> OpOverload:
         raise PasskitError(
             f"A PassSpec emits {name!r}, which is no operator. Write 'aten.name.overload'."
         ) from error
+
+
+def passes_on(node: Node) -> bool:
+    """Whether a node only moves values, or rounds them to a scale."""
+    return op_name(node) in MOVEMENTS or op_name(node) in _PASSING_ON
+
+
+def readers(node: Node) -> list[Node]:
+    """The nodes that compute with a value, behind any that only move it or round it."""
+    found, pending = dict[Node, None](), [node]
+    while pending:
+        new = [user for user in users(pending.pop()) if user not in found]
+        found |= dict.fromkeys(new)
+        pending += filter(passes_on, new)
+    return [user for user in found if not passes_on(user)]

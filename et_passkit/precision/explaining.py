@@ -40,14 +40,12 @@ def searched(planner: Planner, taken: Sequence[Move], unit: str) -> list[Choice]
     """One for each group. The layers that int8 harms most come first, then the largest savings."""
     mix, ranked = Mix.of(taken), []
     for group in planner.groups:
-        moves = [move for move in planner.weighed if move.group is group]
+        moves = [move for move in planner.moves if move.group is group]
         narrowing = [move for move in moves if move.levels is None]
         coarsening = [move for move in moves if move.levels]
-        made = [move for move in coarsening if move in taken]
+        shown = narrowing + ([move for move in coarsening if move in taken] or coarsening[:1])
+        reasons = [_reason(move, move in taken, unit) for move in shown]
         is_wide = planner.is_wide and group not in mix.narrowed
-        reasons = [_reason(INT8, narrowing, not is_wide, unit)] if narrowing else []
-        if shown := made or coarsening[:1]:
-            reasons.append(_reason(f"±{shown[-1].levels}", shown, bool(made), unit))
         choice = Choice(
             *group.layers[0],
             operators=_operators(group.nodes),
@@ -60,11 +58,13 @@ def searched(planner: Planner, taken: Sequence[Move], unit: str) -> list[Choice]
     return [choice for _, choice in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _reason(setting: str, moves: Sequence[Move], is_taken: bool, unit: str) -> str:
-    noise, saving = sum(move.noise for move in moves), sum(move.saving for move in moves)
-    amount = f"about {float(f'{saving:.2g}'):,.0f} {unit}" if saving > 0 else "nothing"
+def _reason(move: Move, is_taken: bool, unit: str) -> str:
+    setting = f"±{move.levels}" if move.levels else INT8
+    amount = f"about {float(f'{move.saving:.2g}'):,.0f} {unit}"
+    if move.saving <= 0:
+        amount = "a conversion" if is_taken else "nothing"
     leaves, saves = ("leaves", "saves") if is_taken else ("would leave", "save")
-    return f"{setting} here alone {leaves} {decibels(noise):.1f} dB and {saves} {amount}"
+    return f"{setting} here alone {leaves} {decibels(move.noise):.1f} dB and {saves} {amount}"
 
 
 def _operators(nodes: Sequence[Node]) -> tuple[str, ...]:

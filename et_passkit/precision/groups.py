@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.accuracy.sources import lossy_quantizes
-from et_passkit.engine.ops import arguments, is_tensor, op_name, operand, value
+from et_passkit.engine.ops import is_tensor, operand, value
 from et_passkit.engine.program import Program
 from et_passkit.quantization.layers import Layer, is_dequantize, is_quantize, layer_of
 from et_passkit.quantization.overrides import Overrides
 from et_passkit.quantization.weights import Weight, weights_of
 from et_passkit.toolchain import OperatorCost
-from et_passkit.verification.evaluator import Semantics
-from et_passkit.verification.interpreter import Eager
 
-_WIDE_COST = 2  # Twice the bits take a multiplier, or a bus, twice as long.
-_ELEMENT_COST = 16  # In multiplications, which a chip does many at a time.
+WIDE_COST = 2  # Twice the bits take a multiplier, or a bus, twice as long.
 
 
 @dataclass(eq=False)
@@ -43,7 +39,7 @@ class Group:
         for cost in self.costs:
             work = cost.value if cost.floor is None else cost.floor
             reading = 0 if cost.floor is None else cost.value * weight_share
-            left += max(work / _WIDE_COST if is_narrowed else work, reading)
+            left += max(work / WIDE_COST if is_narrowed else work, reading)
         return sum(cost.value for cost in self.costs) - left
 
 
@@ -54,14 +50,14 @@ def groups_of(
     lossy = lossy_quantizes(unfolded, [batch])
     rounding = {layer_of(node) for node in map(operand, lossy)}
     by_layer: dict[Layer, Group] = {}
-    for node in filter(_computes_floats, unfolded.nodes()):
+    for node in filter(computes_floats, unfolded.nodes()):
         if overrides.at(node):
             continue
         if (layer := layer_of(node)) not in by_layer:
             sources = [s for s in node.all_input_nodes if not unfolded.is_constant(s)]
             if layer not in rounding:
                 sources = list(map(_unrounded, sources))
-            before = (by_layer.get(layer_of(s)) for s in sources if _computes_floats(s))
+            before = (by_layer.get(layer_of(s)) for s in sources if computes_floats(s))
             by_layer[layer] = next(filter(None, before), None) or Group()
             by_layer[layer].layers.append(layer)
         by_layer[layer].nodes.append(node)
@@ -84,25 +80,7 @@ def merged(groups: Sequence[Group], most: int) -> list[Group]:
     return joined
 
 
-def counted_costs(unfolded: Program, batch: Sequence[Any], is_wide: bool) -> list[OperatorCost]:
-    """For a vendor who gives no figures by operator: multiplications, and elements written."""
-    costs = []
-
-    def count(node: Node, operands: Mapping[Node, Any], result: Any) -> Any:
-        if _computes_floats(node) and isinstance(result, Tensor):
-            each = _ELEMENT_COST
-            if op_name(node) == "convolution":
-                each += operands[arguments(node)["weight"]][0].numel()
-            elif op_name(node) in ("linear", "matmul", "mm", "bmm"):
-                each += operands[operand(node)].shape[-1]
-            costs.append(OperatorCost(node, result.numel() * each * (_WIDE_COST if is_wide else 1)))
-        return result
-
-    Eager(unfolded, Semantics(hooks=(count,)))(batch)
-    return costs
-
-
-def _computes_floats(node: Node) -> bool:
+def computes_floats(node: Node) -> bool:
     if node.op != "call_function" or is_quantize(node) or is_dequantize(node):
         return False
     return (

@@ -14,8 +14,9 @@ from torch.fx import Node
 from et_passkit.accuracy.work import operations
 from et_passkit.contracts.spec import INT8
 from et_passkit.engine.program import Program
-from et_passkit.precision.groups import Group, counted_costs, groups_of, merged
-from et_passkit.precision.moves import Mix, Move, affordable, by_price
+from et_passkit.precision.counting import Counts
+from et_passkit.precision.groups import Group, groups_of, merged
+from et_passkit.precision.moves import Mix, Move, best_moves
 from et_passkit.precision.preview import Preview
 from et_passkit.quantization.rounding import Rounder
 from et_passkit.quantization.scheme import Scheme
@@ -26,6 +27,7 @@ from et_passkit.toolchain import OperatorCost
 Batches = Sequence[Sequence[Any]]
 
 LEVELS = (63, 47, 31, 23, 15, 11, 7, 5, 3)
+_ALL_LEVELS = 127
 _PROBED_LEVELS = 15  # The noise of the others goes with the square of their step.
 # Work is counted, not timed, so that a busy machine finds the same. These take one core about a
 # minute for weighing all moves, and six seconds for one mix.
@@ -41,9 +43,7 @@ class Planner:
     Args:
         unfolded: The graph in int8, with its float weights.
         costs: Those of ``start``, if the vendor gives them.
-
-    Attributes:
-        moves: The best first.
+        widens: The target's ``widens_results``.
     """
 
     def __init__(
@@ -53,11 +53,13 @@ class Planner:
         calibration: Batches,
         validation: Batches,
         costs: Sequence[OperatorCost],
+        widens: bool,
         progress: Progress,
     ) -> None:
         self.start, self._progress = start, progress
         self.is_wide, first = start.default != INT8, validation[0]
-        costs = costs or counted_costs(unfolded, first, self.is_wide)
+        counts = Counts(unfolded, first, self.is_wide)
+        costs = costs or counts.costs
         self.cost = sum(cost.value for cost in costs)
         work = operations(unfolded, first)
         groups = groups_of(unfolded, first, start.overrides, costs)
@@ -66,16 +68,20 @@ class Planner:
         self.groups = merged(groups, int(len(groups) * share)) if share < 1 else groups
         self._few = min(max(int(share), 1), _MOST_BATCHES_FOR_A_MOVE, len(validation))
         self._many = min(max(int(_MOST_FOR_A_MIX / work), self._few), len(validation))
-        self._preview = Preview(unfolded, validation[: self._many])
+        self._preview = Preview(unfolded, validation[: self._many], widens)
+        self._conversions = counts.conversions(self.groups, self.cost, widens)
         self._overridden = set(filter(start.overrides.at, unfolded.nodes()))
         self._coarse = [group for group in self.groups if self._is_worth_coarsening(group)]
         progress("Watching the layers' inputs", 0, 1)
-        self._rounder = Rounder(unfolded, (w for g in self._coarse for w in g.weights), calibration)
+        self._rounder = Rounder(unfolded, (w for g in self.groups for w in g.weights), calibration)
         self._rounded = functools.cache(self._round)
         self._weight_share = functools.cache(_weight_share)
         self.noise = functools.cache(self._noise)
-        self.weighed = list(self._weigh())
-        self.moves = by_price(self.weighed)
+        self.moves = list(self._weigh())
+
+    def best(self, allowance: float) -> tuple[Move, ...]:
+        """The moves that save the most, where their noises add up to ``allowance`` at most."""
+        return best_moves(self.moves, self._conversions, allowance)
 
     def within(self, limit: float) -> tuple[Move, ...]:
         """The moves that save the most, and keep the graph's noise below ``limit``."""
@@ -85,7 +91,7 @@ class Planner:
         low, high = room / 16, room * 4
         for done in range(_BISECTIONS if room > 0 and self.moves else 0):
             self._progress("Trying mixes", done, _BISECTIONS)
-            moves = affordable(self.moves, middle := math.sqrt(low * high))
+            moves = self.best(middle := math.sqrt(low * high))
             if self.noise(moves) <= limit:
                 best, low = max(best, moves, key=self.saving), middle
             else:
@@ -94,10 +100,11 @@ class Planner:
 
     def saving(self, moves: Sequence[Move]) -> float:
         mix = Mix.of(moves)
-        return sum(
+        saved = (
             group.saving(group in mix.narrowed, self._weight_share(group, mix.levels.get(group)))
             for group in self.groups
         )
+        return sum(saved) - mix.converting(self._conversions)
 
     def scheme(self, moves: Sequence[Move]) -> Scheme:
         mix = Mix.of(moves)
@@ -107,35 +114,40 @@ class Planner:
 
     def _noise(self, moves: tuple[Move, ...]) -> float:
         mix = Mix.of(moves)
-        narrow = _nodes(mix.narrowed if self.is_wide else self.groups) | self._overridden
-        return self._preview_of(narrow, mix, self._many)
-
-    def _preview_of(self, narrow: set[Node], mix: Mix, count: int) -> float:
-        weights = {weight.quantize: rounded.values for weight, rounded in self._weights(mix)}
-        return self._preview.noise(narrow, weights, count)
+        narrow = _nodes(self._in_int8(mix)) | self._overridden
+        return self._preview.noise(narrow, _values(self._weights(mix)), self._many)
 
     def _weigh(self) -> Iterator[Move]:
         narrowed = self.groups if self.is_wide else []
         total = len(narrowed) + len(self._coarse)
         for done, group in enumerate(narrowed):
             self._progress("Weighing layers", done, total)
-            noise = self._preview_of(set(group.nodes), Mix(), self._few)
+            noise = self._alone(group, _ALL_LEVELS, _nodes([group]))
             yield Move(group, None, noise, group.saving(True, 1))
         for done, group in enumerate(self._coarse, len(narrowed)):
             self._progress("Weighing layers", done, total)
-            probed = self._preview_of(set(), Mix(levels={group: _PROBED_LEVELS}), self._few)
-            move, noise, saving = None, 0.0, 0.0
+            probed = self._alone(group, _PROBED_LEVELS, set())
             for levels in LEVELS:
-                more_noise = probed * (_PROBED_LEVELS / levels) ** 2 - noise
-                more_saving = group.saving(False, self._weight_share(group, levels)) - saving
-                yield (move := Move(group, levels, more_noise, more_saving, move))
-                noise, saving = noise + more_noise, saving + more_saving
+                noise = probed * (_PROBED_LEVELS / levels) ** 2
+                saving = group.saving(False, self._weight_share(group, levels))
+                yield Move(group, levels, noise, saving)
+
+    def _alone(self, group: Group, levels: int, narrow: set[Node]) -> float:
+        weights = _values((weight, self._rounded(weight, levels)) for weight in group.weights)
+        return self._preview.noise(narrow, weights, self._few)
 
     def _is_worth_coarsening(self, group: Group) -> bool:
         return group.waits_for_weights and group.saving(False, 0) > _WORTHWHILE * self.cost
 
     def _weights(self, mix: Mix) -> list[tuple[Weight, Rounded]]:
-        return [(w, self._rounded(w, n)) for group, n in mix.levels.items() for w in group.weights]
+        """Compensated rounding also gives the other int8 layers less noise, at no cost."""
+        levels = dict.fromkeys(self._in_int8(mix) if mix != Mix() else (), _ALL_LEVELS) | {
+            **mix.levels
+        }
+        return [(w, self._rounded(w, n)) for group, n in levels.items() for w in group.weights]
+
+    def _in_int8(self, mix: Mix) -> list[Group]:
+        return [group for group in self.groups if group in mix.narrowed or not self.is_wide]
 
     def _round(self, weight: Weight, levels: int) -> Rounded:
         return self._rounder.round(weight, _steps(weight, levels))
@@ -143,6 +155,10 @@ class Planner:
 
 def _nodes(groups: Iterable[Group]) -> set[Node]:
     return {node for group in groups for node in group.nodes}
+
+
+def _values(weights: Iterable[tuple[Weight, Rounded]]) -> dict[Node, torch.Tensor]:
+    return {weight.quantize: rounded.values for weight, rounded in weights}
 
 
 def _steps(weight: Weight, levels: int) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.fx import Node
 from et_passkit.accuracy.metrics import Outputs, worst_db
 from et_passkit.engine.ops import operand
 from et_passkit.engine.program import Program
+from et_passkit.precision.edges import Edge
 from et_passkit.quantization.layers import is_dequantize, is_quantize
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.interpreter import Eager
@@ -27,24 +28,23 @@ class Preview:
     Each dequantize has one reader, so a value can be rounded for one layer and not for another.
     """
 
-    def __init__(self, unfolded: Program, batches: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, unfolded: Program, batches: Sequence[Sequence[Any]], widens: bool) -> None:
+        """``widens`` is the target's ``widens_results``."""
         self._program, self._batches = unfolded, batches
         self._quantizes = set(filter(is_quantize, unfolded.nodes()))
-        self._readers = [n for q in self._quantizes for n in q.users if is_dequantize(n)]
-        self._written = set(filter(unfolded.is_written, self._readers))
-        self._constants = {node for node in self._readers if unfolded.is_constant(node)}
+        self._dequantizes = [n for q in self._quantizes for n in q.users if is_dequantize(n)]
+        self._written = set(filter(unfolded.is_written, self._dequantizes))
+        self._constants = {node for node in self._dequantizes if unfolded.is_constant(node)}
+        self._edges = {node: Edge.at(node, widens) for node in self._dequantizes}
         self._rounded: dict[Node, Tensor] = {}
-        self._expected = self._run((), {}, len(batches))
+        self._expected = self._run(set(), {}, len(batches))
 
-    def noise(self, narrow: Collection[Node], weights: Mapping[Node, Tensor], count: int) -> float:
+    def noise(self, narrow: Set[Node], weights: Mapping[Node, Tensor], count: int) -> float:
         """The worst output's, on ``count`` batches. ``weights`` stand in for those quantizes."""
         return noise_of(worst_db(self._expected[:count], self._run(narrow, weights, count)))
 
-    def _run(self, narrow: Collection[Node], weights: Mapping[Node, Tensor], count: int) -> Outputs:
-        rounds = {
-            reader: any(node in narrow for node in (operand(operand(reader)), *reader.users))
-            for reader in self._readers
-        }
+    def _run(self, narrow: Set[Node], weights: Mapping[Node, Tensor], count: int) -> Outputs:
+        rounds = {node: edge.is_narrow(narrow) for node, edge in self._edges.items()}
 
         def kernel(node: Node, args: Any, kwargs: Any) -> Any:
             if node in self._quantizes:

@@ -23,12 +23,7 @@ def is_dequantize(node: Node) -> bool:
 def nearest_located(node: Node) -> Node:
     """Weights, inputs and some nodes that a vendor makes have no line. They go with their user."""
     found = node
-    while (
-        found.op != "call_function"
-        or is_quantize(found)
-        or is_dequantize(found)
-        or not locate(found)
-    ):
+    while not _is_located(found):
         if not found.users:
             return node
         found = min(found.users)
@@ -38,3 +33,8 @@ def nearest_located(node: Node) -> Node:
 def layer_of(node: Node) -> Layer:
     located = nearest_located(node)
     return locate(located), module_call(located)[1]
+
+
+def _is_located(node: Node) -> bool:
+    computes = node.op == "call_function" and not (is_quantize(node) or is_dequantize(node))
+    return computes and bool(locate(node) and node.meta.get("nn_module_stack"))

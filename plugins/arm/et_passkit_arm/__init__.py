@@ -22,6 +22,7 @@ def declare_target(context: Context) -> Target:
         missing=_missing,
         presets=rules.PRESETS,
         wide_preset="a16w8",
+        widens_results=True,
     )
 
 
@@ -46,7 +47,16 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             "et_passkit_arm.sum_keepdim:SumKeepdim",
             after=["core.remove_redundant_ops"],
             summary="Keep the rank in sums, as TOSA does, then squeeze",
-        )
+        ),
+        PassSpec(
+            "arm.convert_by_product",
+            "et_passkit_arm.convert_by_product:ConvertByProduct",
+            after=["core.remove_redundant_ops"],
+            summary="Change between 8 and 16 bits with a product, not a rescale",
+            default=not _is_other_tosa_backend(context),
+            scopes=["program"],
+            tunable=True,
+        ),
     ]
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.quantizer import EthosUQuantizer, TOSAQuantizer, arm_quantizer
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver
+
+from et_passkit.engine import op_name, readers
 
 _NARROWEST_FIRST = ("a8w4", "int8", "a16w8", "float")
 # The backend's 2**-12 gives every tensor a range of at least ±8. Much less than this, and the ratio
@@ -26,8 +29,10 @@ def mixed_quantizer(spec: Any, default: str, preset_of: Callable[[Node], str]) -
     mixed = quantizer(spec, default)
     for preset in _NARROWEST_FIRST:
         if preset != default:
-            mixed.set_node_finder(_config(preset), _Finder(preset, preset_of))
-    return mixed
+            mixed.set_node_finder(_config(preset), _Finder(partial(_has, preset, preset_of)))
+    # A layer's accumulator can be rescaled to 16 bits as cheaply as to 8.
+    widening = replace(_config("int8"), output_activation=_config("a16w8").output_activation)
+    return mixed.set_node_finder(widening, _Finder(lambda node: _is_widening(node, preset_of)))
 
 
 def _config(preset: str) -> Any:
@@ -46,17 +51,23 @@ def _config(preset: str) -> Any:
 
 
 class _Finder:
-    """Gives the backend's quantizer the nodes of one preset."""
+    """What the backend's quantizer asks for the nodes of one config."""
 
-    def __init__(self, preset: str, preset_of: Callable[[Node], str]) -> None:
-        self._preset, self._preset_of = preset, preset_of
+    def __init__(self, is_wanted: Callable[[Node], bool]) -> None:
+        self._is_wanted = is_wanted
 
     def find_nodes(self, model: GraphModule) -> Iterator[Node]:
-        return (node for node in model.graph.nodes if self._at(node) == self._preset)
+        return filter(self._is_wanted, model.graph.nodes)
 
-    def _at(self, node: Node) -> str:
-        """An input or the output is as wide as the widest layer that it touches."""
-        if node.op not in ("placeholder", "output"):
-            return self._preset_of(node)
-        touched = map(self._preset_of, [*node.users, *node.all_input_nodes])
-        return max(touched, key=_NARROWEST_FIRST.index, default="")
+
+def _has(preset: str, preset_of: Callable[[Node], str], node: Node) -> bool:
+    """An input or the output is as wide as the widest layer that it touches."""
+    if node.op not in ("placeholder", "output"):
+        return preset_of(node) == preset
+    touched = map(preset_of, [*node.users, *node.all_input_nodes])
+    return max(touched, key=_NARROWEST_FIRST.index, default="") == preset
+
+
+def _is_widening(node: Node, preset_of: Callable[[Node], str]) -> bool:
+    is_narrow = op_name(node) in ("linear", "convolution") and preset_of(node) == "int8"
+    return is_narrow and all(r.op != "output" and preset_of(r) == "a16w8" for r in readers(node))

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from et_passkit import OperatorCost, Toolchain
 
 _SLOW_MEMORIES = ("DRAM AC", "OnFlash AC", "OffFlash AC")
+_WAITING = 0.9  # An operator waits for a memory that is busy for this share of its cycles.
 _MOST_FUSED = 8  # Nodes between an operator and the tensor after which Vela names it.
 
 
@@ -57,8 +58,10 @@ def _cost(row: Mapping[str, str], nodes: Mapping[str, Node]) -> OperatorCost | N
     if named is None or not cycles:
         return None
     kind = row["Original Operator"].casefold()
+    waits = "conv" in kind and max(float(row[m]) for m in _SLOW_MEMORIES) > _WAITING * cycles
     floor = max(float(row["NPU"]), float(row["SRAM AC"]))
-    waits = "conv" in kind and max(float(row[memory]) for memory in _SLOW_MEMORIES) > floor
+    if floor > _WAITING * cycles:  # The NPU's own figure includes the wait for buffered weights.
+        floor = cycles * float(row["Util% (MAC)"]) / 100
     return OperatorCost(_origin(named, kind), cycles, floor if waits else None)
 
 

@@ -42,8 +42,8 @@ class WideLayerNorm(Rewrite[Node]):
             rows = x.flatten(-rank) if rank > 1 else x
             d = rows - rows.mean(-1, keepdim=True) if is_centred else rows
             r = (d.abs().mean(-1, keepdim=True) + max(math.sqrt(eps), _LEAST_SPREAD)).reciprocal()
-            rough = d * r
-            r = r * ((rough * rough).mean(-1, keepdim=True) + 1.0).rsqrt()
+            # A table squares for free; two products in a row would go through 32 bits.
+            r = r * (((d * r) ** 2).mean(-1, keepdim=True) + 1.0).rsqrt()
             u, small = d * r, r * math.sqrt(eps)
             y = u * ((u * u).mean(-1, keepdim=True) + small * small).rsqrt()
             y = y.reshape(sizes) if rank > 1 else y

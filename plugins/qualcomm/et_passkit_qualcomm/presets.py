@@ -9,6 +9,9 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver
 
+from et_passkit.engine import op_name
+
+_LEFT_IN_FLOAT = "et_passkit_qualcomm.float"  # In the custom meta, which an export keeps.
 _DTYPES = {
     "a16w8": "use_16a8w",
     "a16w8e8": "use_16a8w",
@@ -25,7 +28,10 @@ class MixedQuantizer(QnnQuantizer):
 
     def annotate(self, model: GraphModule) -> GraphModule:
         presets = {node.name: self._preset_of(node) for node in model.graph.nodes}
-        self.add_discard_nodes([name for name, preset in presets.items() if preset == "float"])
+        floats = [node for node in model.graph.nodes if presets[node.name] == "float"]
+        self.add_discard_nodes([node.name for node in floats])
+        for node in floats:
+            node.meta["custom"] = node.meta.get("custom", {}) | {_LEFT_IN_FLOAT: True}
         self.set_submodule_qconfig_list(
             [
                 (lambda node, preset=preset: presets.get(node.name) == preset, _config(preset))
@@ -33,6 +39,13 @@ class MixedQuantizer(QnnQuantizer):
             ]
         )
         return super().annotate(model)
+
+
+def is_float_among_quantized(node: Node) -> bool:
+    """HTP refuses such an operator, so it must not be kept from being decomposed for the CPU."""
+    neighbours = map(op_name, [*node.all_input_nodes, *node.users])
+    is_float = _LEFT_IN_FLOAT in node.meta.get("custom", {})
+    return is_float and not {"quantize", "dequantize"}.isdisjoint(neighbours)
 
 
 def _config(preset: str) -> ModuleQConfig:

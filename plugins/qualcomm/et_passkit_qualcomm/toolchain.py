@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.partition import qnn_partitioner
 from executorch.backends.qualcomm.partition.qnn_partitioner import (
     QnnOperatorSupport,
     QnnPartitioner,
@@ -32,7 +33,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 from et_passkit import Auditor, Estimate, PasskitError, Toolchain
 from et_passkit_qualcomm import audit
 from et_passkit_qualcomm.compile_specs import with_info_log
-from et_passkit_qualcomm.presets import MixedQuantizer
+from et_passkit_qualcomm.presets import MixedQuantizer, is_float_among_quantized
 from et_passkit_qualcomm.refusals import reason_for
 
 _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
@@ -107,7 +108,12 @@ class Htp(Toolchain):
         specs = partitioner.compiler_specs_snapshot
         # The context's specs set up the compiler; only the partitioner's end up in the program.
         compiler = {"forward": with_info_log(specs) if _measuring.get() else specs}
-        with _explained(), QnnManagerContext(compiler):
+        keeping = self.intercept(
+            qnn_partitioner,
+            "filter_fn",
+            lambda keeps, n: keeps(n) and not is_float_among_quantized(n),
+        )
+        with _explained(), keeping, QnnManagerContext(compiler):
             return super().lower(program, passes, partitioners, **options)
 
     def estimate(
