@@ -131,7 +131,7 @@ def test_a_plan_plugs_into_an_export_recipe(kind):
         ({"model": "model.pt"}, "torch.nn.Module or an ExportedProgram"),
         ({"inputs": None}, "needs example inputs"),
         ({"inputs": (torch.ones(2, 5, 8, 8),)}, "cannot capture the model"),
-        ({"quantizer": "int4"}, "'int8', a Quantizer or None"),
+        ({"quantizer": "int4"}, "no preset 'int4'.* one of int8, dynamic-w8, "),
         ({"calibration": []}, "no use without a quantizer"),
         ({"quantizer": "int8", "calibration": []}, "calibration is empty"),
         (

@@ -8,6 +8,7 @@ import typer
 
 from et_passkit import PasskitError, __version__
 from et_passkit.contracts.errors import describe
+from et_passkit.contracts.spec import INT8, canonical
 
 app = typer.Typer(
     help="Run vendors' graph passes on ExecuTorch models, verified.",
@@ -67,6 +68,14 @@ def plan(
 
 
 @app.command()
+def presets(target: Annotated[str, typer.Argument(help=_TARGET)], as_json: Json = False) -> None:
+    """List the ways in which a target can be quantized."""
+    from et_passkit.cli import listings
+
+    listings.presets(target, as_json)
+
+
+@app.command()
 def lower(
     model: Annotated[
         str,
@@ -83,8 +92,26 @@ def lower(
     int8: Annotated[
         bool, typer.Option("--int8", help="Quantize with the vendor's quantizer.")
     ] = False,
+    quantizer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PRESET",
+            help="One that 'et-passkit presets' lists, or auto for the fastest mix that reaches "
+            "--min-sqnr.",
+        ),
+    ] = None,
+    override: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MODULE=PRESET",
+            help="Another preset, or float, for a module's name or type. Repeat, or use commas.",
+        ),
+    ] = None,
     calibration: Annotated[
-        Path | None, typer.Option(help="Real inputs in a .npy, .npz or .pt. Implies --int8.")
+        Path | None,
+        typer.Option(
+            help="Real inputs in a .npy, .npz or .pt. Without --quantizer, implies --int8."
+        ),
     ] = None,
     validation: Annotated[
         Path | None, typer.Option(help="Other real inputs, to measure accuracy on. As above.")
@@ -127,7 +154,8 @@ def lower(
         target=target,
         output=output,
         report=report,
-        int8=int8 or calibration is not None,
+        quantizer=_quantizer(quantizer, int8, calibration is not None),
+        overrides=dict(map(_override, _names(override))),
         calibration=calibration,
         validation=validation,
         min_sqnr=min_sqnr,
@@ -184,6 +212,21 @@ def check(
 
 def _names(given: list[str] | None) -> list[str]:
     return [name for text in given or () for name in text.split(",") if name.strip()]
+
+
+def _quantizer(named: str | None, int8: bool, is_calibrated: bool) -> str | None:
+    if named is None:
+        return INT8 if int8 or is_calibrated else None
+    if int8 and canonical(named) != INT8:
+        raise PasskitError(f"--int8 and --quantizer {named} disagree. Give one of them.")
+    return canonical(named)
+
+
+def _override(text: str) -> tuple[str, str]:
+    module, _, preset = text.rpartition("=")
+    if not module.strip():
+        raise PasskitError(f"--override {text} is not MODULE=PRESET, as in encoder.head=float.")
+    return module, preset
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""``et-passkit plugins`` and ``et-passkit plan``"""
+"""``et-passkit plugins``, ``et-passkit plan`` and ``et-passkit presets``"""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from typing import Any
 
 import et_passkit
 from et_passkit.api.plan import pipeline_of
+from et_passkit.contracts.spec import AUTO, FLOAT, INT8
 from et_passkit.contracts.step import Step
+from et_passkit.planning.catalog import catalog
 from et_passkit.planning.discovery import Plugin, discover
+from et_passkit.planning.presets import presets_of
 
 
 def plugins(as_json: bool) -> None:
@@ -42,6 +45,27 @@ def plan(target: str, enable: list[str], disable: list[str], as_json: bool) -> N
             print(f"off: {name} ({summary})")
     for fault in pipeline_of(made).catalog.faults:
         print(f"Skipped: {fault}", file=sys.stderr)
+
+
+def presets(target: str, as_json: bool) -> None:
+    found = catalog(target)
+    rows = [
+        {"name": preset.name, "summary": preset.summary, "passes": list(preset.passes)}
+        for preset in presets_of(found).values()
+    ]
+    mix = " and ".join(filter(None, (INT8, found.target.wide_preset)))
+    rows += [
+        {"name": FLOAT, "summary": "Not quantized", "passes": []},
+        {"name": AUTO, "summary": f"The fastest use of {mix} within a budget", "passes": []},
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=1))
+        return
+    from et_passkit.cli.terminal import print_table
+
+    print_table(
+        ("name", "summary", "adds passes"), (list(map(_cell, row.values())) for row in rows)
+    )
 
 
 def _describe(plugin: Plugin) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from et_passkit import AccuracyError, Observer, PasskitError, PasskitWarning, Re
 from et_passkit.api.plan import pipeline_of
 from et_passkit.cli.models import check_model, files_read, load_model, model_file
 from et_passkit.cli.terminal import Say, working
+from et_passkit.contracts.spec import AUTO, FLOAT, INT8, canonical
 from et_passkit.contracts.step import Step
+from et_passkit.planning.presets import preset_name, presets_of
 from et_passkit.reporting.files import is_same_file, require_replaceable, staged
 from et_passkit.reporting.records import PassRecord
 from et_passkit.reporting.report import accuracy_text, remark_lines
@@ -27,7 +29,8 @@ class Job:
     target: str
     output: Path
     report: Path | None
-    int8: bool
+    quantizer: str | None
+    overrides: dict[str, str]
     calibration: Path | None
     validation: Path | None
     min_sqnr: float | None
@@ -50,7 +53,14 @@ class Job:
 
     def _check(self) -> None:
         """Everything that can be found wrong without torch."""
-        pipeline_of(et_passkit.plan(self.target, **self.plan_options)).catalog.require_toolchain()
+        catalog = pipeline_of(et_passkit.plan(self.target, **self.plan_options)).catalog
+        catalog.require_toolchain()
+        if self.quantizer is not None:
+            preset_name(self.quantizer, catalog, also=[AUTO])
+        for preset in self.overrides.values():
+            preset_name(preset, catalog)
+        if self.quantizer == AUTO and self.min_sqnr is None:
+            raise PasskitError("--quantizer auto needs a budget. Add one, such as --min-sqnr 20.")
         check_model(self.model)
         for purpose, data in self._data.items():
             if not data.is_file():
@@ -61,6 +71,12 @@ class Job:
             require_replaceable(path)
         reproducers = self.plan_options["reproducers"]
         self._require_kept([model_file(self.model), *self._data.values(), reproducers])
+
+    @property
+    def _needs_calibration(self) -> bool:
+        presets = presets_of(pipeline_of(et_passkit.plan(self.target)).catalog)
+        names = map(canonical, [self.quantizer or FLOAT, *self.overrides.values()])
+        return any(name in presets and presets[name].quantizes for name in names)
 
     @property
     def _data(self) -> dict[str, Path]:
@@ -88,30 +104,32 @@ class Job:
         with files_read() as sources:
             program = load_model(self.model)
         self._require_kept(sources)
-        options: dict[str, Any] = {"quantizer": "int8"} if self.int8 else {}
+        options: dict[str, Any] = {"quantizer": self.quantizer, "overrides": self.overrides}
         options |= {key: load_calibration(path, program, key) for key, path in self._data.items()}
-        if self.int8 and not self.calibration:
+        if self._needs_calibration and not self.calibration:
             warnings.warn(
-                "Without --calibration, int8 ranges come from the example input alone, and "
+                "Without --calibration, ranges come from the example input alone, and "
                 "accuracy may be poor.",
                 PasskitWarning,
                 stacklevel=2,
             )
         stock, trials, chosen = None, "", self.plan_options
+        is_auto = self.quantizer == AUTO
+        once = options | {"quantizer": INT8} if is_auto else options  # Stock has no search.
         if self.tune:
             tuning = et_passkit.tune(
                 *(program, None, self.target),
                 sram_limit_kib=self.sram_limit,
-                min_sqnr_db=self.min_sqnr,
+                min_sqnr_db=None if is_auto else self.min_sqnr,
                 progress=lambda label, done, total: say(f"Trying {label}", done, total),
-                **options | self.plan_options,
+                **once | self.plan_options,
             )
             stock, trials = tuning.stock.cost, str(tuning)
             chosen = chosen | {"only": tuning.best.passes, "enable": ()}
         elif self.compare:
             say("Lowering with no passes")
             bare = et_passkit.plan(self.target, only=[])
-            lowered(program, None, bare, estimates=True, explains=False, progress=say, **options)
+            lowered(program, None, bare, estimates=True, explains=False, progress=say, **once)
             stock = bare.report.cost
         plan = et_passkit.plan(self.target, **chosen, observers=[_Narrator(say)])
         plan.report.stock_cost = stock

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import jinja2
 
+from et_passkit.page.cost_plot import cost_plot
 from et_passkit.page.error_plot import plot
 from et_passkit.page.pictures import draw
 from et_passkit.reporting.records import Location, Remark
@@ -24,7 +25,12 @@ _ENVIRONMENT = jinja2.Environment(
 def render(report: ReportData, title: str) -> str:
     template = _ENVIRONMENT.get_template("report.html")
     return template.render(
-        report=report, title=title or "Report", group=_group, draw=draw, plot=plot
+        report=report,
+        title=title or "Report",
+        group=_group,
+        draw=draw,
+        plot=plot,
+        cost_plot=cost_plot,
     )
 
 

@@ -101,10 +101,12 @@ GUARD_INTEGER_CASTS = _pass(
     "Give integers that become quantized floats a scale of one first",
     scopes=["program"],
 )
+GUARD_TANH = _pass("guard_tanh", "Keep HTP from fusing a 16-bit tanh into a product", default=False)
+_WIDE = [GUARD_TANH.name]
 PRESETS = [
-    Preset("a16w8", "16-bit activations that keep their outliers, and 8-bit weights"),
-    Preset("a16w8e8", "As a16w8, with embedding tables in 8 bits too"),
-    Preset("a16w4", "16-bit activations and 4-bit weights"),
+    Preset("a16w8", "16-bit activations that keep their outliers, and 8-bit weights", passes=_WIDE),
+    Preset("a16w8e8", "As a16w8, with embedding tables in 8 bits too", passes=_WIDE),
+    Preset("a16w4", "16-bit activations and 4-bit weights", passes=_WIDE),
     Preset("a8w4", "8-bit activations and 4-bit weights"),
     Preset("w8", "8-bit weights alone; activations are in half precision"),
     Preset("fp16", "Half precision, in which HTP runs a float model", quantizes=False),
@@ -140,6 +142,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
         *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
         *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD, GUARD_MAX_POOL),
         *(GUARD_FLAT_PLANES, GUARD_INDEX_PUT, GUARD_PRELU, GUARD_CLAMP, GUARD_PAD, GUARD_CUMSUM),
+        GUARD_TANH,
     ]
 
 

@@ -9,7 +9,7 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver
 
-from et_passkit.engine import op_name
+from et_passkit.engine import arguments, op_name
 
 _LEFT_IN_FLOAT = "et_passkit_qualcomm.float"  # In the custom meta, which an export keeps.
 _DTYPES = {
@@ -27,15 +27,18 @@ class MixedQuantizer(QnnQuantizer):
         self._preset_of = preset_of
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        presets = {node.name: self._preset_of(node) for node in model.graph.nodes}
-        floats = [node for node in model.graph.nodes if presets[node.name] == "float"]
+        kinds = {
+            node: (self._preset_of(node), _has_stored_weight(node)) for node in model.graph.nodes
+        }
+        floats = [node for node, (preset, _) in kinds.items() if preset == "float"]
         self.add_discard_nodes([node.name for node in floats])
         for node in floats:
             node.meta["custom"] = node.meta.get("custom", {}) | {_LEFT_IN_FLOAT: True}
         self.set_submodule_qconfig_list(
             [
-                (lambda node, preset=preset: presets.get(node.name) == preset, _config(preset))
-                for preset in sorted(set(presets.values()) - {"float"})
+                (lambda node, kind=kind: kinds.get(node) == kind, _config(*kind))
+                for kind in sorted(set(kinds.values()))
+                if kind[0] != "float"
             ]
         )
         return super().annotate(model)
@@ -48,14 +51,19 @@ def is_float_among_quantized(node: Node) -> bool:
     return is_float and not {"quantize", "dequantize"}.isdisjoint(neighbours)
 
 
-def _config(preset: str) -> ModuleQConfig:
+def _has_stored_weight(node: Node) -> bool:
+    """The backend crashes on scales for each channel of a linear layer's computed weight."""
+    return op_name(node) == "linear" and op_name(arguments(node)["weight"]) == "get_attr"
+
+
+def _config(preset: str, has_stored_weight: bool) -> ModuleQConfig:
     if preset == "int8":
         return ModuleQConfig(QuantDtype.use_8a8w, is_conv_per_channel=True)
     # The backend's moving average stays near the first batch's range, and clips later outliers.
     return ModuleQConfig(
         QuantDtype[_DTYPES[preset]],
         is_conv_per_channel=True,
-        is_linear_per_channel=True,
+        is_linear_per_channel=has_stored_weight,
         is_embedding_per_channel=preset == "a16w8e8",
         act_observer=MinMaxObserver,
     )
