@@ -72,6 +72,7 @@ def lower(
     return lowered(
         *(model, inputs, as_plan(target, plan_options)),
         quantizer=quantizer,
+        overrides=overrides,
         calibration=calibration,
         validation=validation,
         min_sqnr_db=min_sqnr_db,

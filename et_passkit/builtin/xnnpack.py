@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from et_passkit import Context, Preset, Target, hookimpl
+from et_passkit import Context, PassSpec, Preset, Target, hookimpl
+
+FUSE_EMBEDDING = PassSpec(
+    "xnnpack.fuse_embedding",
+    "et_passkit.builtin.xnnpack_embedding:FuseEmbedding",
+    summary="Read rows of a quantized embedding table without dequantizing it",
+    default=False,
+    scopes=["program"],
+    emits=["quantized_decomposed.embedding_byte.default"],
+)
 
 
 @hookimpl
@@ -17,7 +26,11 @@ def declare_target(context: Context) -> Target:
         presets=[
             Preset("dynamic-w8", "8-bit weights; activations are scaled on each call"),
             Preset("dynamic-w4", "4-bit weights; activations are scaled on each call"),
-            Preset("embedding", "8-bit embedding tables, and nothing else"),
+            Preset(
+                "embedding",
+                "8-bit embedding tables, and nothing else",
+                passes=[FUSE_EMBEDDING.name],
+            ),
         ],
         wide_preset="float",
     )
@@ -34,3 +47,8 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
         "core.split_linear": {},
         "core.hoist_slices": {},
     }
+
+
+@hookimpl
+def post_quant_passes(context: Context) -> list[PassSpec]:
+    return [FUSE_EMBEDDING]

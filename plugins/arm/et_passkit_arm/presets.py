@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.quantizer import EthosUQuantizer, TOSAQuantizer, arm_quantizer
 from torch.fx import GraphModule, Node
@@ -20,19 +21,40 @@ _NARROWEST_FIRST = ("a8w4", "int8", "a16w8", "float")
 _SMALLEST_SCALE = 2**-24
 
 
-def quantizer(spec: Any, preset: str) -> TOSAQuantizer:
+def vendors_own(spec: Any) -> TOSAQuantizer:
     kind = EthosUQuantizer if isinstance(spec, EthosUCompileSpec) else TOSAQuantizer
-    return kind(spec).set_global(_config(preset))
+    return kind(spec).set_global(_config("int8"))
 
 
-def mixed_quantizer(spec: Any, default: str, preset_of: Callable[[Node], str]) -> TOSAQuantizer:
-    mixed = quantizer(spec, default)
-    for preset in _NARROWEST_FIRST:
-        if preset != default:
-            mixed.set_node_finder(_config(preset), _Finder(partial(_has, preset, preset_of)))
-    # A layer's accumulator can be rescaled to 16 bits as cheaply as to 8.
-    widening = replace(_config("int8"), output_activation=_config("a16w8").output_activation)
-    return mixed.set_node_finder(widening, _Finder(lambda node: _is_widening(node, preset_of)))
+class MixedQuantizer(TOSAQuantizer):
+    def __init__(self, spec: Any, default: str, preset_of: Callable[[Node], str]) -> None:
+        super().__init__(spec)
+        self._is_widening = partial(_is_widening, preset_of)
+        self.set_global(_config(default))
+        for preset in _NARROWEST_FIRST:
+            if preset != default:
+                self.set_node_finder(_config(preset), _Finder(partial(_has, preset, preset_of)))
+        # A layer's accumulator can be rescaled to 16 bits as cheaply as to 8.
+        widening = replace(_config("int8"), output_activation=_config("a16w8").output_activation)
+        self.set_node_finder(widening, _Finder(self._is_widening))
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        """The backend gives a layer's result the dtype of its input, until a sum restates it."""
+        for layer in list(filter(self._is_widening, model.graph.nodes)):
+            if any(op_name(reader) not in ("add", "sub", "mul") for reader in readers(layer)):
+                _add_zero(layer)
+        model.recompile()
+        return super().transform_for_annotation(model)
+
+
+def _add_zero(layer: Node) -> None:
+    """The sum belongs to the layer that reads the result, and so is wide."""
+    origin = readers(layer)[0].meta
+    with layer.graph.inserting_after(layer):
+        total = layer.graph.call_function(torch.ops.aten.add.Tensor, (layer, 0.0))
+    total.meta = {key: origin[key] for key in ("stack_trace", "nn_module_stack") if key in origin}
+    total.meta["val"] = layer.meta["val"]
+    layer.replace_all_uses_with(total, lambda user: user is not total)
 
 
 def _config(preset: str) -> Any:
@@ -68,6 +90,7 @@ def _has(preset: str, preset_of: Callable[[Node], str], node: Node) -> bool:
     return max(touched, key=_NARROWEST_FIRST.index, default="") == preset
 
 
-def _is_widening(node: Node, preset_of: Callable[[Node], str]) -> bool:
+def _is_widening(preset_of: Callable[[Node], str], node: Node) -> bool:
     is_narrow = op_name(node) in ("linear", "convolution") and preset_of(node) == "int8"
-    return is_narrow and all(r.op != "output" and preset_of(r) == "a16w8" for r in readers(node))
+    found = readers(node) if is_narrow else []
+    return bool(found) and all(r.op != "output" and preset_of(r) == "a16w8" for r in found)

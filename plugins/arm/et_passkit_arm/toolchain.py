@@ -38,10 +38,10 @@ class EthosU(Toolchain):
         return EthosUPartitioner(spec)
 
     def quantizer(self) -> Any:
-        return presets.quantizer(self._compile_spec(), "int8")
+        return presets.vendors_own(self._compile_spec())
 
     def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> Any:
-        return presets.mixed_quantizer(self._compile_spec(), default, preset_of)
+        return presets.MixedQuantizer(self._compile_spec(), default, preset_of)
 
     def compile_config(self) -> EdgeCompileConfig:
         return EdgeCompileConfig(_check_ir_validity=False)

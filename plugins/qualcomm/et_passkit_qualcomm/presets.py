@@ -12,6 +12,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from et_passkit.engine import arguments, op_name
 
 _LEFT_IN_FLOAT = "et_passkit_qualcomm.float"  # In the custom meta, which an export keeps.
+_WEIGHTED = ("linear", "convolution")
 _DTYPES = {
     "a16w8": "use_16a8w",
     "a16w8e8": "use_16a8w",
@@ -31,7 +32,11 @@ class MixedQuantizer(QnnQuantizer):
             node: (self._preset_of(node), _has_stored_weight(node)) for node in model.graph.nodes
         }
         floats = [node for node, (preset, _) in kinds.items() if preset == "float"]
-        self.add_discard_nodes([node.name for node in floats])
+        # Under w8 these stay in half precision, and some of their annotators need an activation.
+        halves = [
+            n for n, (preset, _) in kinds.items() if preset == "w8" and op_name(n) not in _WEIGHTED
+        ]
+        self.add_discard_nodes([node.name for node in (*floats, *halves)])
         for node in floats:
             node.meta["custom"] = node.meta.get("custom", {}) | {_LEFT_IN_FLOAT: True}
         self.set_submodule_qconfig_list(
