@@ -10,8 +10,6 @@ import math
 import warnings
 from dataclasses import dataclass, replace
 
-from torch.export import ExportedProgram
-
 from et_passkit.accuracy.metrics import worst_db
 from et_passkit.api.attempts import Attempt, Job
 from et_passkit.api.compiling import Compiler
@@ -37,6 +35,7 @@ from et_passkit.verification.interpreter import Eager
 _MOST_LOWERINGS = 3
 _MARGIN_DB = 0.3  # A mix aims this far above the budget, because the backend rounds otherwise.
 _LAST_MARGIN_DB = 0.7  # No lowering is left to mend a miss.
+_DOUBT_DB = 0.5  # This near the budget when fake-quantized, plain int8 is worth a lowering.
 _LEAST_GAIN = 0.01  # The share of the cost for which another lowering is made.
 _PLOTTED_DB = range(-9, 19, 3)  # Other budgets, from the one given, whose mixes are predicted.
 _USERS_FRAME = 6
@@ -70,19 +69,20 @@ class Search:
 
     def run(self) -> tuple[Attempt, Quantization]:
         """The cheapest attempt that meets the budget, or else the most accurate."""
-        wide = self._target.wide_preset
-        quantized = self._in_int8(self._rewritten())
-        scheme, start = self._int8, None
-        if wide is None or self._fake_quantized_db(quantized) >= self._budget_db:
-            start = self._lower(INT8, scheme)
-        if wide is not None and (start is None or -math.inf < start.sqnr_db < self._budget_db):
-            scheme = replace(self._int8, default=wide)
-            start = self._lower(wide, scheme)
-            if set(scheme.passes) != set(self._int8.passes) and self._meets_budget(start):
-                quantized = self._in_int8(start.attempt.lowering.snapshots.rewritten)
+        name, start = self._target.wide_preset, None
+        wide = replace(self._int8, default=name) if name else None
+        trial_run = self._in_int8(wide) if wide else None
+        if not trial_run or self._fake_quantized_db(trial_run) >= self._budget_db - _DOUBT_DB:
+            start = self._lower(INT8, self._int8)
+            if self._meets_budget(start) and (
+                unfolded := start.attempt.lowering.snapshots.unfolded
+            ):
+                self._narrow(start, self._int8, unfolded)
+        if wide and trial_run and (start is None or -math.inf < start.sqnr_db < self._budget_db):
+            start = self._lower(wide.default, wide)
+            if self._meets_budget(start):
+                self._narrow(start, wide, trial_run.unfolded)
         assert start is not None
-        if self._meets_budget(start):
-            self._narrow(start, scheme, quantized.unfolded)
         good = list(filter(self._meets_budget, self._trials))
         best = min(good, key=self._rank) if good else max(self._trials, key=lambda t: t.sqnr_db)
         self._job.plan.report.passes += best.records
@@ -130,15 +130,13 @@ class Search:
         del records[before:]
         return self._trials[-1]
 
-    def _rewritten(self) -> ExportedProgram:
-        """Neither verified nor reported: a lowering does both."""
-        pipeline = pipeline_of(Compiler(self._job.plan, self._int8).plan)
-        settings = replace(pipeline.settings, verify=False, observers=())
-        return stages.pre_quant(replace(pipeline, settings=settings), self._job.program, None)
-
-    def _in_int8(self, rewritten: ExportedProgram) -> Quantized:
+    def _in_int8(self, wide: Scheme) -> Quantized:
+        """The graph of the wide preset's passes, in int8. Only a lowering verifies and reports."""
         job = self._job
         job.progress("Calibrating", 0, 1)
+        pipeline = pipeline_of(Compiler(job.plan, wide).plan)
+        quiet = replace(pipeline, settings=replace(pipeline.settings, verify=False, observers=()))
+        rewritten = stages.pre_quant(quiet, job.program, None)
         compiler = Compiler(job.plan, self._int8)
         return compiler.quantized(rewritten, job.example, job.calibration, job.dynamic_shapes)
 

@@ -7,7 +7,7 @@ the calibration data, where rounding to the nearest level minimises that of the 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ from et_passkit.quantization.layers import is_dequantize, is_quantize
 from et_passkit.quantization.weights import Rounded, Weight
 from et_passkit.verification.evaluator import CannotRun, Semantics
 from et_passkit.verification.interpreter import Eager
+
+Nearest = Callable[[Tensor, int | slice], Tensor]
+"""Gives the codes for some columns of a weight, from their values in steps."""
 
 _MOST_INPUTS = 8192  # Of one output. Their moments take 256 MiB, and seconds to factorise.
 _MOST_MOMENTS = 2**29  # Of all layers: 2 GiB. Weights beyond these limits go to the nearest level.
@@ -60,13 +63,15 @@ class Rounder:
                 run(batch)
         self._factors = {name: _factor(moments.pop(name), counts[name]) for name in list(moments)}
 
-    def round(self, weight: Weight, steps: Tensor) -> Rounded:
+    def round(self, weight: Weight, steps: Tensor, nearest: Nearest | None = None) -> Rounded:
+        """``nearest`` is for codes that must lie in some set. By default, any in range will do."""
         values, limit = weight.values.float(), weight.largest_code
+        nearest = nearest or (lambda exact, column: exact.round().clamp(-limit, limit))
         exact = values.flatten(1) / steps[:, None]
         if (factor := self._factors.get(weight.name)) is None:
-            codes = exact.round().clamp(-limit, limit)
+            codes = nearest(exact, slice(None))
         else:
-            codes = _compensated(exact.unflatten(0, (len(factor), -1)), factor, limit)
+            codes = _compensated(exact.unflatten(0, (len(factor), -1)), factor, nearest)
         return Rounded(codes.reshape(values.shape).to(torch.int16), steps)
 
 
@@ -106,7 +111,7 @@ def _factor(moments: Tensor, rows: int) -> Tensor | None:
     return torch.linalg.solve_triangular(lower.flip(-2, -1), torch.eye(size), upper=True)
 
 
-def _compensated(exact: Tensor, factor: Tensor, limit: int) -> Tensor:
+def _compensated(exact: Tensor, factor: Tensor, nearest: Nearest) -> Tensor:
     """``exact`` is in steps, as (groups, outputs, inputs)."""
     columns = exact.mT.clone(memory_format=torch.contiguous_format)
     for start in range(0, columns.shape[1], _BLOCK):
@@ -114,7 +119,7 @@ def _compensated(exact: Tensor, factor: Tensor, limit: int) -> Tensor:
         block, near = columns[:, start:end], factor[:, start:end, start:end]
         errors = torch.empty_like(block)
         for k in range(block.shape[1]):
-            codes = block[:, k].round().clamp(-limit, limit)
+            codes = nearest(block[:, k], start + k)
             errors[:, k] = (block[:, k] - codes) / near[:, k, k, None]
             block[:, k] = codes
             block[:, k + 1 :].addcmul_(near[:, k, k + 1 :, None], errors[:, k, None], value=-1)
