@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from executorch.exir import to_edge
 from torch import nn
@@ -131,3 +132,36 @@ def swapping(anchor, build, **fields):
             edit.replace(node, build(node, edit))
 
     return PassSpec("acme.swap", Swap, **fields)
+
+
+class OutlierBlock(nn.Module):
+    """A transformer block in which, as in trained ones, one feature of one token is huge."""
+
+    def __init__(self, width=32, outlier=300.0):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.register_buffer("planted", torch.zeros(16, width))
+        self.planted[0, 3] = outlier
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        x = x + self.mlp(x)
+        return self.norm(x + self.planted)
+
+
+def seeded(make, shape, count=12):
+    """A model in eval mode, and batches for it."""
+    torch.manual_seed(0)
+    return make().eval(), [(torch.randn(shape),) for _ in range(count)]
+
+
+U55, U85, HTP = "arm:ethos-u55-128", "arm:ethos-u85-256", "qualcomm:sm8650"
+needs_qnn = pytest.mark.skipif(
+    not os.environ.get("QNN_SDK_ROOT"), reason="no QNN SDK; make test sets one up on x86-64 Linux"
+)

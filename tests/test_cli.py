@@ -274,3 +274,39 @@ def test_lower_validates_and_fails_below_the_minimum(files, tmp_path):
     refused = run(*command, "--min-sqnr", 90, cwd=files, succeeds=False).stderr
     assert "below the 90 dB" in refused and pte.read_bytes() == written
     assert "overwritten" in run(*command, "-o", data, cwd=files, succeeds=False).stderr
+
+
+def test_presets_are_listed_with_the_passes_that_they_add():
+    listed = {row["name"]: row for row in json.loads(run("presets", "Arm", "--json").stdout)}
+    assert list(listed) == ["int8", "a16w8", "a8w4", "float", "auto"]
+    assert "arm.wide_layer_norm" in listed["a16w8"]["passes"]
+    assert "fp16" in run("presets", "qualcomm:sm8650").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--quantizer", "int4"], "one of int8, dynamic-w8"),
+        (["--quantizer", "auto"], "such as --min-sqnr 20"),
+        (["--int8", "--quantizer", "dynamic-w8"], "disagree"),
+        (["--override", "conv"], "not MODULE=PRESET"),
+        (["--override", "conv=half"], "no preset 'half'"),
+    ],
+)
+def test_a_wrong_quantizer_is_refused_at_once(flags, message, files, tmp_path):
+    command = ("lower", files / "model.pt2", "-t", "xnnpack", "-o", tmp_path / "out.pte", *flags)
+    assert message in run(*command, succeeds=False).stderr
+
+
+def test_auto_with_an_override(files, tmp_path):
+    np.save(tmp_path / "data.npy", np.random.default_rng(0).normal(size=(16, 3, 8, 8)))
+    done = run(
+        *("lower", files / "model.pt2", "-t", "xnnpack", "-o", "out.pte", "--report", "out.json"),
+        *("--quantizer", "AUTO", "--min-sqnr", 20, "--calibration", "data.npy", "--compare"),
+        *("--override", "conv2d = Float"),
+        cwd=tmp_path,
+    )
+    report = Report.from_json((tmp_path / "out.json").read_text())
+    first = report.quantization.choices[0]
+    assert (report.quantization.quantizer, first.module, first.preset) == ("auto", "conv", "float")
+    assert "the override 'conv2d'" in done.stdout and report.stock_cost

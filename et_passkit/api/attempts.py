@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
@@ -31,12 +31,13 @@ class Attempt:
     @property
     def cost(self) -> Cost:
         program, estimate = self.lowering.edge.exported_program(), self.estimate
-        return Cost(
-            len(Program(program).find({DELEGATE})),
-            len(cpu_nodes(program)),
-            *((estimate.value, estimate.unit, estimate.sram_kib) if estimate else (None, "", None)),
-            sqnr_db=self.measured.accuracy.sqnr_db if self.measured.accuracy else None,
-        )
+        accuracy = self.measured.accuracy
+        cost = Cost(len(Program(program).find({DELEGATE})), len(cpu_nodes(program)))
+        if estimate:
+            cost = replace(
+                cost, estimate=estimate.value, unit=estimate.unit, sram_kib=estimate.sram_kib
+            )
+        return replace(cost, sqnr_db=accuracy.sqnr_db if accuracy else None)
 
 
 @dataclass(frozen=True)

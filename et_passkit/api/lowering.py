@@ -131,8 +131,8 @@ def lowered(
     report.quantization = None
 
     with reporter(progress if validation.is_asked or callable(progress) else False) as tell:
-        backend = (given[key] for key in ("dynamic_shapes", "compile_config", "generate_etrecord"))
-        job = Job(plan, program, example, calibration, validation, *backend, tell)
+        backend = {k: given[k] for k in ("dynamic_shapes", "compile_config", "generate_etrecord")}
+        job = Job(plan, program, example, calibration, validation, progress=tell, **backend)
         if scheme and name == AUTO:
             attempt, account = Search(job, scheme, calibration, minimum).run()
         else:

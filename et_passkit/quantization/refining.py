@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torchao.quantization.pt2e import MinMaxObserver
@@ -20,8 +21,9 @@ _HEADROOM = 1.5  # Half a bit of sixteen, for outliers that the calibration data
 
 def leave_headroom(observed: torch.nn.Module) -> None:
     """Widen the ranges that have more than 8 bits."""
-    for observer in observed.modules():
-        is_wide = type(observer) is MinMaxObserver and observer.quant_max - observer.quant_min > 255
+    observers: list[Any] = [m for m in observed.modules() if type(m) is MinMaxObserver]
+    for observer in observers:
+        is_wide = observer.quant_max - observer.quant_min > 255
         if is_wide and observer.min_val <= observer.max_val:
             observer(torch.stack([observer.min_val, observer.max_val]) * _HEADROOM)
 

@@ -85,7 +85,7 @@ def _rows(layer: Node, operands: Mapping[Node, Any]) -> Tensor | None:
         if isinstance(padding := args["padding"], str):  # Near enough, where the sides differ.
             spans = (max(args["dilation"]) * (size - 1) for size in kernel)
             padding = [(span + 1) // 2 * (padding == "same") for span in spans]
-        settings = kernel, args["dilation"], padding, args["stride"]
+        settings: tuple[Any, ...] = kernel, args["dilation"], padding, args["stride"]
         if len(kernel) == 1:
             x = x.unsqueeze(2)
             settings = tuple((k, *own) for k, own in zip((1, 1, 0, 1), settings, strict=True))

@@ -14,5 +14,3 @@ CHANNELS_PER_STEP, TAPS_PER_STEP = 8, 4
 cycle count in Vela's ``npu_performance.py``."""
 FEW_CHANNELS = CHANNELS_PER_STEP // 2
 """An image of up to this depth, such as RGB or RGBA, leaves half of those multipliers idle."""
-SOFTMAX_LEAK = 1e-3
-"""The share of a row's weight that ``arm.wide_softmax`` may give to negligible scores."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from et_passkit import PassSpec, Preset
-from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE, SOFTMAX_LEAK
+from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
 
 FAMILIES = ("u55", "u65", "u85")
 CLEANUPS: dict[str, dict[str, Any]] = {
@@ -41,7 +41,7 @@ WIDE_PASSES = [
         default=False,
         after=["core.hoist_slices", "core.bound_masks", "arm.drop_empty_masks"],
         before=["arm.expand_softmax"],
-        approximates=SOFTMAX_LEAK,
+        assumes_finite=True,
     ),
 ]
 PRESETS = [

@@ -268,3 +268,39 @@ def test_the_emulator_runs_while_the_caller_has_its_own_loaded(monkeypatch):
     method = program.load_method("forward")
     (expected,) = method.execute(inputs)
     assert torch.equal(et_passkit.simulator(edge)(*inputs), expected)
+
+
+class Casts(nn.Module):
+    def forward(self, x, mask):
+        mask = mask[..., None]
+        return x * mask.float(), x * (mask == 0).float()
+
+
+class SignedCast(nn.Module):
+    def forward(self, x, mask):
+        return x * (mask[..., None] - 2).float()
+
+
+@pytest.mark.parametrize("quantizer", ["int8", "a16w8"])
+def test_a_padding_mask_keeps_its_value_as_floats(quantizer):
+    inputs = torch.randn(1, 6, 8), torch.tensor([[1, 1, 1, 1, 0, 0]])
+    assert_whole_and_right(Casts(), inputs, quantizer=quantizer)
+
+
+def test_integers_below_zero_are_converted_on_the_cpu_and_stock_gets_them_wrong():
+    inputs = torch.randn(1, 6, 8), torch.tensor([[1, 5, 1, 3, 0, 0]])
+    ours, stock = (
+        et_passkit.lower(
+            SignedCast(), inputs, TARGET, quantizer="int8", validation=False, only=only
+        )
+        for only in (None, [])
+    )
+    assert sqnr_db(ours, SignedCast(), inputs) > 30
+    assert sqnr_db(stock, SignedCast(), inputs) < 10
+
+
+def test_a_16_bit_tanh_after_a_product_needs_its_guard():
+    model, inputs = nn.Sequential(nn.Linear(32, 32), nn.Tanh()), (torch.randn(1, 16, 32),)
+    assert_whole_and_right(model, inputs, quantizer="a16w8")
+    options = {"quantizer": "a16w8", "validation": False, "disable": ["qualcomm.guard_tanh"]}
+    assert sqnr_db(et_passkit.lower(model, inputs, TARGET, **options), model, inputs) < 10

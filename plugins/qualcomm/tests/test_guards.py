@@ -227,3 +227,19 @@ def test_a_max_pool_is_given_its_stride():
         "max_pool2d"
     )
     assert pool.args[2] == [4, 4]
+
+
+@cases(
+    linear=lambda m, x: functional.dropout(m.linear(x), training=False).tanh(),
+    in_place=lambda m, x: (x @ x.mT).tanh_(),
+)
+def test_a_tanh_is_parted_from_a_product(forward):
+    assert op_name(operand(check("guard_tanh", forward).find("tanh")[0])) == "mul"
+
+
+def test_a_tanh_whose_write_shows_in_a_view_is_left_alone():
+    def forward(m, x):
+        row = (y := m.linear(x))[0]
+        return y.tanh_() + row
+
+    check("guard_tanh", forward, fires=False)
