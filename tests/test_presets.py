@@ -8,7 +8,7 @@ import et_passkit
 from et_passkit import PasskitError, Preset
 from et_passkit.api.compiling import Compiler
 from et_passkit.api.lowering import _results, capture
-from et_passkit.api.plan import pipeline_of, with_passes
+from et_passkit.api.plan import for_presets, pipeline_of
 from et_passkit.engine import Program, arguments
 from et_passkit.planning.presets import presets_of
 from et_passkit.quantization.rounding import Rounder
@@ -147,7 +147,7 @@ def test_compensation_beats_the_nearest_level_where_inputs_go_together(layer, sh
 )
 def test_a_presets_passes_join_any_plan_but_stocks(options, is_added):
     plan = et_passkit.plan(U85, **options)
-    wider = with_passes(plan, ["arm.wide_softmax"])
+    wider = for_presets(plan, [Preset("a", "", passes="arm.wide_softmax")])
     assert ("arm.wide_softmax" in [step.name for step in wider.steps]) == is_added
     assert "arm.wide_softmax" not in [step.name for step in plan.steps]
     assert wider.report is plan.report

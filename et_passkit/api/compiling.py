@@ -16,7 +16,7 @@ from et_passkit.accuracy.simulation import Simulator, remember_toolchains
 from et_passkit.accuracy.sources import rounding_only_at
 from et_passkit.api.leftovers import Refusals
 from et_passkit.api.partitioners import hooks_paused
-from et_passkit.api.plan import Plan, pipeline_of, with_passes
+from et_passkit.api.plan import Plan, for_presets, pipeline_of
 from et_passkit.api.toolchains import toolchain_of
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import EDGE_STAGES
@@ -57,7 +57,7 @@ class Compiler:
         generate_etrecord: bool = False,
     ) -> None:
         self._scheme = scheme = quantizer if isinstance(quantizer, Scheme) else None
-        self.plan = with_passes(plan, scheme.passes) if scheme else plan
+        self.plan = for_presets(plan, scheme.in_use) if scheme else plan
         self.toolchain, self._config = toolchain_of(plan), compile_config
         self._quantizer = None if scheme and not scheme.quantizes else quantizer
         self._generate_etrecord = generate_etrecord
@@ -69,10 +69,7 @@ class Compiler:
         calibration: Iterable[Any] | None,
         dynamic_shapes: Any,
     ) -> Lowering:
-        if Program(model).is_quantized and self._quantizer is not None:
-            raise PasskitError(
-                "The model is already quantized. Give its float form, or no quantizer."
-            )
+        self._require_float(model)
         pipeline, flat = pipeline_of(self.plan), pytree.tree_leaves(example)
         with self.toolchain.session(), auditing(pipeline, self.toolchain, flat):
             quantizer = self._new_quantizer()
@@ -98,6 +95,7 @@ class Compiler:
         dynamic_shapes: Any,
     ) -> Quantized:
         """Only the quantizer's stage."""
+        self._require_float(rewritten)
         with self.toolchain.session():
             quantizer = self._new_quantizer()
             return quantize(
@@ -117,6 +115,12 @@ class Compiler:
         """What the quantizer's own passes make of a part of a model, with nothing rounded."""
         unfolded = self.quantized(program, Call(*program.example_inputs), None, None).unfolded
         return Eager(unfolded, rounding_only_at(unfolded, ()))
+
+    def _require_float(self, model: ExportedProgram) -> None:
+        if self._quantizer is not None and Program(model).is_quantized:
+            raise PasskitError(
+                "The model is already quantized. Give its float form, or no quantizer."
+            )
 
     def _new_quantizer(self) -> Any:
         if not isinstance(scheme := self._quantizer, Scheme):

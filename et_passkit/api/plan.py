@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from et_passkit.api.report import Report
 from et_passkit.contracts.errors import PasskitError
-from et_passkit.contracts.spec import EDGE_STAGES, Context, canonical_names
+from et_passkit.contracts.spec import EDGE_STAGES, Context, Preset, canonical_names
 from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import Catalog, catalog
 from et_passkit.planning.ordering import order
@@ -144,11 +145,13 @@ def plan(
     return Plan(found, settings, tuple(order(select(found, selection))), _selection=selection)
 
 
-def with_passes(plan: Plan, names: Sequence[str]) -> Plan:
-    """A plan that also runs a preset's passes, and writes to the same report."""
-    if not names or plan._selection is None:
+def for_presets(plan: Plan, presets: Iterable[Preset]) -> Plan:
+    """A plan that also does what the presets need, and writes to the same report."""
+    needy = [preset for preset in presets if preset.passes or preset.options]
+    if not needy or plan._selection is None:
         return plan
-    return replace(plan, steps=tuple(order(select(plan._catalog, plan._selection.adding(names)))))
+    selection = functools.reduce(Selection.adding, needy, plan._selection)
+    return replace(plan, steps=tuple(order(select(plan._catalog, selection))))
 
 
 def pipeline_of(plan: Plan) -> Pipeline:

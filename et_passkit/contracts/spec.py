@@ -148,6 +148,7 @@ class Preset:
     Attributes:
         summary: One line for listings.
         passes: Passes that the preset needs. `lower` adds them to a plan unless they are disabled.
+        options: Options by pass name, where the user has set none.
         quantizes: False for a preset that leaves the graph in float, such as half precision.
     """
 
@@ -155,6 +156,7 @@ class Preset:
     summary: str
     _: KW_ONLY
     passes: Sequence[str] = ()
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     quantizes: bool = True
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, did_you_mean
-from et_passkit.contracts.spec import canonical, canonical_names
+from et_passkit.contracts.spec import Preset, canonical, canonical_names
 from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import Catalog, with_options
 
@@ -21,11 +21,15 @@ class Selection:
     disable: tuple[str, ...] = ()
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
-    def adding(self, names: Iterable[str]) -> Selection:
-        """With those that are not disabled. No passes at all is the stock flow, and stays so."""
+    def adding(self, preset: Preset) -> Selection:
+        """With its passes that are not disabled. No passes at all is stock, and stays so."""
         if self.only == () and not self.enable:
             return self
-        return replace(self, enable=(*self.enable, *(n for n in names if n not in self.disable)))
+        options = {canonical(name): dict(values) for name, values in preset.options.items()}
+        for name, values in self.options.items():
+            options.setdefault(canonical(name), {}).update(values)
+        added = (name for name in preset.passes if name not in self.disable)
+        return replace(self, enable=(*self.enable, *added), options=options)
 
 
 def select(catalog: Catalog, selection: Selection) -> list[Step]:

@@ -72,8 +72,11 @@ class Planner:
         self._conversions = counts.conversions(self.groups, self.cost, widens)
         self._overridden = set(filter(start.overrides.at, unfolded.nodes()))
         self._coarse = [group for group in self.groups if self._is_worth_coarsening(group)]
+        watched = [
+            w for group in self.groups for w in group.weights if self.is_wide or self._coarse
+        ]
         progress("Watching the layers' inputs", 0, 1)
-        self._rounder = Rounder(unfolded, (w for g in self.groups for w in g.weights), calibration)
+        self._rounder = Rounder(unfolded, watched, calibration)
         self._rounded = functools.cache(self._round)
         self._weight_share = functools.cache(_weight_share)
         self.noise = functools.cache(self._noise)

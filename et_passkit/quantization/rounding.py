@@ -106,7 +106,7 @@ def _factor(moments: Tensor, rows: int) -> Tensor | None:
     mean = power.mean(-1, keepdim=True)
     power += mean.where(mean > 0, 1) * (_DAMPING + 0.1 * size / max(rows, 1))
     lower, failed = torch.linalg.cholesky_ex(moments.flip(-2, -1))
-    if failed.any():
+    if failed.any() or not lower.isfinite().all():
         return None
     return torch.linalg.solve_triangular(lower.flip(-2, -1), torch.eye(size), upper=True)
 

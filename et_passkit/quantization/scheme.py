@@ -34,8 +34,8 @@ class Scheme:
         return {self.default, *(o.preset for o in self.overrides.entries), *self.layers.values()}
 
     @property
-    def passes(self) -> list[str]:
-        return [name for p in self.presets.values() if p.name in self.names for name in p.passes]
+    def in_use(self) -> list[Preset]:
+        return [preset for preset in self.presets.values() if preset.name in self.names]
 
     @property
     def quantizes(self) -> bool:

@@ -88,9 +88,8 @@ def tune(
             "give the plan that it finds to lower with quantizer='auto'."
         )
     defaults = plan(target, **planning)
-    pinned = {
-        name for key in ("enable", "disable") for name in canonical_names(planning.pop(key, ()))
-    }
+    planning["disable"] = canonical_names(planning.get("disable", ()))  # Also a preset's passes.
+    pinned = {*canonical_names(planning.pop("enable", ())), *planning["disable"]}
     planning.pop("only", None)
 
     def plan_of(passes: Iterable[str], **changes: Any) -> Plan:

@@ -55,7 +55,6 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             summary="Change between 8 and 16 bits with a product, not a rescale",
             default=not _is_other_tosa_backend(context),
             scopes=["program"],
-            tunable=True,
         ),
     ]
 

@@ -49,6 +49,7 @@ PRESETS = [
         "a16w8",
         "16-bit activations that keep their outliers, and 8-bit weights",
         passes=[spec.name for spec in WIDE_PASSES],
+        options={"core.split_transposed_conv": {"when": [""]}},  # Vela refuses them in 16 bits.
     ),
     Preset("a8w4", "8-bit activations and 4-bit weights"),
 ]

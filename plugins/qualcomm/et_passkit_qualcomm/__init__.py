@@ -108,7 +108,7 @@ PRESETS = [
     Preset("a16w8e8", "As a16w8, with embedding tables in 8 bits too", passes=_WIDE),
     Preset("a16w4", "16-bit activations and 4-bit weights", passes=_WIDE),
     Preset("a8w4", "8-bit activations and 4-bit weights"),
-    Preset("w8", "8-bit weights alone; activations are in half precision"),
+    Preset("w8", "8-bit weights in linear layers; all else is in half precision"),
     Preset("fp16", "Half precision, in which HTP runs a float model", quantizes=False),
 ]
 

@@ -34,9 +34,12 @@ class GuardIntegerCasts(Rewrite[Node]):
     verb = "guarded"
 
     def match(self, node: Node, program: Program) -> Node | None:
-        given, wanted = value(operand(node)).dtype, output_qparams(node)
+        source = operand(node)
+        given, wanted = value(source).dtype, output_qparams(node)
         if given.is_floating_point or wanted is None or (wanted.scale, wanted.zero_point) == (1, 0):
             return None
+        if given == torch.int64 and source in program.user_inputs() and len(source.users) == 1:
+            return None  # The backend merges this cast with its own, and the result is right.
         return None if given == torch.bool and wanted.dtype != _TWO_BYTES.dtype else node
 
     def replace(self, cast: Node, edit: Editor) -> None:

@@ -12,7 +12,6 @@ from torchao.quantization.pt2e import MinMaxObserver
 from et_passkit.engine import arguments, op_name
 
 _LEFT_IN_FLOAT = "et_passkit_qualcomm.float"  # In the custom meta, which an export keeps.
-_WEIGHTED = ("linear", "convolution")
 _DTYPES = {
     "a16w8": "use_16a8w",
     "a16w8e8": "use_16a8w",
@@ -32,9 +31,9 @@ class MixedQuantizer(QnnQuantizer):
             node: (self._preset_of(node), _has_stored_weight(node)) for node in model.graph.nodes
         }
         floats = [node for node, (preset, _) in kinds.items() if preset == "float"]
-        # Under w8 these stay in half precision, and some of their annotators need an activation.
+        # Under w8 the backend crashes on a layer norm, and on the bias of a convolution.
         halves = [
-            n for n, (preset, _) in kinds.items() if preset == "w8" and op_name(n) not in _WEIGHTED
+            n for n, (preset, _) in kinds.items() if preset == "w8" and op_name(n) != "linear"
         ]
         self.add_discard_nodes([node.name for node in (*floats, *halves)])
         for node in floats:
