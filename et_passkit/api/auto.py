@@ -74,9 +74,8 @@ class Search:
         trial_run = self._in_int8(wide) if wide else None
         if not trial_run or self._fake_quantized_db(trial_run) >= self._budget_db - _DOUBT_DB:
             start = self._lower(INT8, self._int8)
-            if self._meets_budget(start) and (
-                unfolded := start.attempt.lowering.snapshots.unfolded
-            ):
+            unfolded = start.attempt.lowering.snapshots.unfolded
+            if unfolded and self._meets_budget(start):
                 self._narrow(start, self._int8, unfolded)
         if wide and trial_run and (start is None or -math.inf < start.sqnr_db < self._budget_db):
             start = self._lower(wide.default, wide)
@@ -179,9 +178,8 @@ class Search:
         if planner is None:
             return Quantization(AUTO, (), tuple(candidates), unit, self._budget_db)
         floor = noise_of(start.sqnr_db)
-        for moves in dict.fromkeys(
-            planner.best(noise_of(self._budget_db + k)) for k in _PLOTTED_DB
-        ):
+        mixes = (planner.best(noise_of(self._budget_db + offset)) for offset in _PLOTTED_DB)
+        for moves in dict.fromkeys(mixes):
             cost = self._cost(start) - planner.saving(moves)
             figure = decibels(floor + sum(move.noise for move in moves))
             candidates += [Candidate(f"{len(moves)} moves", cost, figure)] if moves else []

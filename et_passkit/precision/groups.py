@@ -83,11 +83,8 @@ def merged(groups: Sequence[Group], most: int) -> list[Group]:
 def computes_floats(node: Node) -> bool:
     if node.op != "call_function" or is_quantize(node) or is_dequantize(node):
         return False
-    return (
-        value(node).is_floating_point()
-        if is_tensor(node)
-        else isinstance(value(node), tuple | list)
-    )
+    has_several_results = isinstance(value(node), tuple | list)
+    return has_several_results or (is_tensor(node) and value(node).is_floating_point())
 
 
 def _unrounded(node: Node) -> Node:

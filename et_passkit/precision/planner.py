@@ -26,7 +26,7 @@ from et_passkit.toolchain import OperatorCost
 
 Batches = Sequence[Sequence[Any]]
 
-LEVELS = (63, 47, 31, 23, 15, 11, 7, 5, 3)
+_LEVELS = (63, 47, 31, 23, 15, 11, 7, 5, 3)
 _ALL_LEVELS = 127
 _PROBED_LEVELS = 15  # The noise of the others goes with the square of their step.
 # Work is counted, not timed, so that a busy machine finds the same. These take one core about a
@@ -72,9 +72,8 @@ class Planner:
         self._conversions = counts.conversions(self.groups, self.cost, widens)
         self._overridden = set(filter(start.overrides.at, unfolded.nodes()))
         self._coarse = [group for group in self.groups if self._is_worth_coarsening(group)]
-        watched = [
-            w for group in self.groups for w in group.weights if self.is_wide or self._coarse
-        ]
+        has_moves = self.is_wide or self._coarse
+        watched = [weight for group in self.groups for weight in group.weights if has_moves]
         progress("Watching the layers' inputs", 0, 1)
         self._rounder = Rounder(unfolded, watched, calibration)
         self._rounded = functools.cache(self._round)
@@ -130,7 +129,7 @@ class Planner:
         for done, group in enumerate(self._coarse, len(narrowed)):
             self._progress("Weighing layers", done, total)
             probed = self._alone(group, _PROBED_LEVELS, set())
-            for levels in LEVELS:
+            for levels in _LEVELS:
                 noise = probed * (_PROBED_LEVELS / levels) ** 2
                 saving = group.saving(False, self._weight_share(group, levels))
                 yield Move(group, levels, noise, saving)
