@@ -180,5 +180,5 @@ TASKS: dict[str, Callable[[], Task]] = {
     "dinov2-2": partial(dinov2, 2),
     "minilm-6": partial(minilm, 6),
     "whisper-4": whisper,
-    "dinov2-6": partial(dinov2, 6),
+    "dinov2-12": partial(dinov2, 12),
 }

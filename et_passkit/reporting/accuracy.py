@@ -57,7 +57,7 @@ class LayerError:
     """Its place in the order of execution."""
 
     def __str__(self) -> str:
-        return place_of(self.operators, self.location)
+        return _place(self.operators, self.location)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class BackendFault:
     reproducer: str | None = None
 
     def __str__(self) -> str:
-        return place_of(self.operators, self.location)
+        return _place(self.operators, self.location)
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def _row(layer: LayerError) -> tuple[object, ...]:
     return *figures, "{:.3g} to {:.3g}".format(*layer.range), layer.module, layer
 
 
-def place_of(operators: tuple[str, ...], location: Location | None) -> str:
+def _place(operators: tuple[str, ...], location: Location | None) -> str:
     what = ", ".join(dict.fromkeys(operators))
     if location is None:
         return what

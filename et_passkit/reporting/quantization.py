@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from et_passkit.reporting.accuracy import place_of
 from et_passkit.reporting.records import Location
 from et_passkit.reporting.tables import format_table
 
@@ -31,9 +30,6 @@ class Choice:
     @property
     def setting(self) -> str:
         return self.preset + (f", weights ±{self.weight_levels}" if self.weight_levels else "")
-
-    def __str__(self) -> str:
-        return place_of(self.operators, self.location)
 
 
 @dataclass(frozen=True)
@@ -76,8 +72,9 @@ class Quantization:
             if c.is_lowered
         )
         if self.choices:
-            rows = ((c.module, c, c.setting, c.reason) for c in self.choices[:_CHOICES_SHOWN])
-            lines.append(format_table(("module", "layer", "choice", "reason"), rows))
+            shown = self.choices[:_CHOICES_SHOWN]
+            rows = ((c.module, c.location or "", c.setting, c.reason) for c in shown)
+            lines.append(format_table(("module", "line", "choice", "reason"), rows))
         if len(self.choices) > _CHOICES_SHOWN:
             lines.append(f"and {len(self.choices) - _CHOICES_SHOWN} more, in the page and the JSON")
         return "\n".join(lines)
