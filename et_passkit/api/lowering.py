@@ -62,7 +62,7 @@ def lower(
             batch is, as a cheap check. False measures nothing.
         min_sqnr_db: Raise `AccuracyError` if the worst output is below this.
         metrics: Your own by name, each ``metric(expected, actual)`` for one batch's outputs.
-        progress: Draw a bar while validating, if stderr is a terminal; or
+        progress: Draw a bar while validating or searching, if stderr is a terminal; or
             ``progress(label, done, total)``.
         dynamic_shapes: As for ``torch.export.export``.
         compile_config: Replaces the vendor's edge config.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -19,13 +20,21 @@ def reporter(progress: bool | Progress) -> Iterator[Progress]:
     from rich import console
     from rich import progress as bars
 
-    screen = console.Console(stderr=True)
-    if not (progress and screen.is_terminal):
+    if not (progress and console.Console(stderr=True).is_terminal):
         yield lambda label, done, total: None
         return
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
-    with bars.Progress(*columns, bars.TimeElapsedColumn(), console=screen, transient=True) as bar:
-        task = bar.add_task("")
+    with (
+        os.fdopen(os.dup(2), "w") as screen,  # A toolchain may capture stderr for its log.
+        bars.Progress(
+            *columns,
+            bars.TimeElapsedColumn(),
+            console=console.Console(file=screen),
+            transient=True,
+            redirect_stderr=False,
+        ) as bar,
+    ):
+        task = bar.add_task("Lowering", total=None)
         yield lambda label, done, total: bar.update(
             task, description=label, completed=done, total=total
         )
