@@ -47,7 +47,8 @@ def flows(model: str, target: str) -> list[str]:
     if model == "resnet18":
         return ["stock int8", "int8", "auto"] if target == "u55" else []
     stock = ["stock int8", "stock a16w8"] if model.endswith("-2") else ["stock a16w8"]
-    return {"u85": [*stock, "a16w8", "auto"], "htp": ["stock a16w8", "a16w8"]}.get(target, [])
+    search = ["auto"] * (model != "dinov2-12")  # It would add an estimated half hour.
+    return {"u85": [*stock, "a16w8", *search], "htp": ["stock a16w8", "a16w8"]}.get(target, [])
 
 
 def _stock_16_bits(target: str) -> Any:
