@@ -30,7 +30,7 @@ from et_passkit.verification.evaluator import CannotRun
 _ADVICE = {
     "passes": "Turn verification on, or find the pass in the report and disable it.",
     "quantization": "Calibrate on inputs like the real ones, narrow that range in the model, or "
-    "give the layer a wider preset in overrides=. quantizer='auto' finds such layers.",
+    "keep the layer in 16 bits or in float with overrides=. quantizer='auto' finds such layers.",
     "backend": "Write that part of the model in another way, and report it to the vendor: "
     "audit=True may name the pass at fault.",
 }
