@@ -27,7 +27,7 @@ from et_passkit.reporting.accuracy import Accuracy, LossStage
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification.evaluator import CannotRun
 from et_passkit.verification.interpreter import Eager
-from et_passkit.verification.noise import EXACT_DB
+from et_passkit.verification.noise import EXACT_DB, noise_of
 
 # Half precision reaches 60 dB, and a well-behaved int8 model 35 to 45. Above this, no stage is at
 # fault, and nothing is searched for.
@@ -181,7 +181,7 @@ class Analysis:
         actual: Outputs,
     ) -> LossStage:
         """The stage that adds the most noise, unless that came from passes which ran inside it."""
-        noise = [0.0, *(10 ** (-figure / 10) for figure in stages.values())]
+        noise = [0.0, *map(noise_of, stages.values())]
         added = dict(zip(stages, (b - a for a, b in itertools.pairwise(noise)), strict=True))
         # Where quantization has left much noise, another rounding alone may double it.
         if stages.get("quantization", math.inf) - stages.get("backend", -math.inf) < chance_db:
@@ -191,7 +191,7 @@ class Analysis:
             return stage
 
         def explains(before: Outputs, after: Outputs) -> bool:
-            return 10 ** (-worst_db(before, after) / 10) > added[stage] / 2
+            return noise_of(worst_db(before, after)) > added[stage] / 2
 
         if stage == "quantization":
             assert snapshots.unfolded is not None

@@ -19,10 +19,9 @@ from et_passkit.contracts.spec import AUTO, INT8
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.precision import counting
-from et_passkit.precision.explaining import decibels, searched
+from et_passkit.precision.explaining import searched
 from et_passkit.precision.moves import Move
 from et_passkit.precision.planner import Planner
-from et_passkit.precision.preview import noise_of
 from et_passkit.quantization.calibration import Call
 from et_passkit.quantization.pt2e import Quantized
 from et_passkit.quantization.scheme import Scheme
@@ -31,6 +30,7 @@ from et_passkit.reporting.records import PassRecord
 from et_passkit.running import stages
 from et_passkit.verification.evaluator import CannotRun
 from et_passkit.verification.interpreter import Eager
+from et_passkit.verification.noise import decibels, noise_of
 
 _MOST_LOWERINGS = 3
 _MARGIN_DB = 0.3  # A mix aims this far above the budget, because the backend rounds otherwise.

@@ -7,17 +7,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from et_passkit.api.plan import Plan, pipeline_of
 from et_passkit.contracts.errors import PasskitError, PasskitWarning
 from et_passkit.contracts.spec import AUTO, FLOAT
-from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.planning.presets import preset_name, presets_of
 from et_passkit.precision.explaining import overridden
-from et_passkit.quantization.calibration import Call, calibration_calls
+from et_passkit.quantization.calibration import Call, calibration_calls, copied
 from et_passkit.quantization.overrides import Overrides
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.quantization import Quantization
@@ -53,8 +51,7 @@ def data_for_search(
     program: ExportedProgram, example: Call, calibration: Iterable[Any] | None, validation: Any
 ) -> tuple[list[Call], Any]:
     """A search goes through its data many times, and must not judge on what it has fitted."""
-    checked = calibration_calls(program, example, calibration)
-    calls = [pytree.tree_map_only(torch.Tensor, torch.clone, call) for call in checked]
+    calls = list(map(copied, calibration_calls(program, example, calibration)))
     if validation is not None:
         return calls, validation
     if len(calls) == 1:

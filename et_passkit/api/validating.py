@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
-import torch
 from torch.export import ExportedProgram
 
 from et_passkit.accuracy.analysis import Analysis, Suspect, Unmeasurable
@@ -21,7 +20,7 @@ from et_passkit.api.plan import pipeline_of
 from et_passkit.contracts.errors import AccuracyError, PasskitError, PasskitWarning, describe
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
-from et_passkit.quantization.calibration import Call, checked_calls
+from et_passkit.quantization.calibration import Call, checked_calls, copied
 from et_passkit.reporting.accuracy import Accuracy, BackendFault
 from et_passkit.reporting.progress import Progress
 from et_passkit.running.reproducer import Reproducer
@@ -78,9 +77,7 @@ class Validation:
         self._metrics = checked_metrics(metrics)
         self._calls: list[Call] = []
         if batches is not None and batches is not False:
-            # Copied, because a loader may fill the same tensor again for its next batch.
-            calls = checked_calls(program, example, batches, "validation")
-            self._calls += (pytree.tree_map_only(torch.Tensor, torch.clone, c) for c in calls)
+            self._calls += map(copied, checked_calls(program, example, batches, "validation"))
         self.is_asked = bool(self._calls or self._metrics) or min_sqnr_db is not None
 
     def batches(self, typical: Call) -> list[list[Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -16,11 +15,7 @@ from et_passkit.precision.planner import Planner
 from et_passkit.quantization.layers import Layer, layer_of
 from et_passkit.quantization.overrides import Override, Overrides
 from et_passkit.reporting.quantization import Choice
-from et_passkit.verification.noise import EXACT_DB
-
-
-def decibels(noise: float) -> float:
-    return min(-10 * math.log10(noise), EXACT_DB) if noise > 0 else EXACT_DB
+from et_passkit.verification.noise import decibels
 
 
 def overridden(program: Program, overrides: Overrides) -> dict[Override, list[Choice]]:

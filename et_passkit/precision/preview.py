@@ -15,11 +15,7 @@ from et_passkit.precision.edges import Edge
 from et_passkit.quantization.layers import is_dequantize, is_quantize
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.interpreter import Eager
-
-
-def noise_of(sqnr_db: float) -> float:
-    """As a share of the signal's power. Independent errors add up in this form."""
-    return 10 ** (-sqnr_db / 10)
+from et_passkit.verification.noise import noise_of
 
 
 class Preview:

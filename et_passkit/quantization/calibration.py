@@ -89,3 +89,8 @@ def as_call(inputs: Any) -> Call:
     if isinstance(inputs, Mapping):
         return Call((), dict(inputs))
     return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+def copied(call: Call) -> Call:
+    """With tensors of its own: a loader may refill the same ones, and a model may write to them."""
+    return pytree.tree_map_only(torch.Tensor, torch.clone, call)

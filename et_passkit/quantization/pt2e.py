@@ -18,11 +18,11 @@ from et_passkit.engine.forks import weight_nodes
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.engine.values import dynamic_shapes_of
-from et_passkit.quantization.calibration import Call, calibration_calls
+from et_passkit.quantization.calibration import Call, calibration_calls, copied
 from et_passkit.quantization.masks import MarkedMasks
 from et_passkit.quantization.refining import leave_headroom, refined_weights
 from et_passkit.quantization.scheme import Scheme
-from et_passkit.quantization.weights import set_rounded
+from et_passkit.quantization.weights import weights_of
 
 _MOST_KEPT = 64  # Calibration batches, for rounding weights. The others may stream by.
 
@@ -62,9 +62,12 @@ def quantize(
         leave_headroom(observed)
     converted = convert_pt2e(observed, fold_quantize=False)
     rounded = refined_weights(Program(converted), scheme, kept) if scheme else {}
-    set_rounded(Program(converted), rounded, values=False)
+    changed = [w for w in weights_of(Program(converted)) if w.name in rounded] if rounded else []
+    for weight in changed:
+        weight.set_steps(rounded[weight.name].steps)
     unfolded = Program(internals.copy_module(converted))
-    set_rounded(Program(converted), rounded, values=True)
+    for weight in changed:  # After the copy, which keeps the float weights.
+        weight.set_values(rounded[weight.name].values)
     state = {name: tensor for name, tensor in initial.items() if name in _mutated_state(converted)}
     internals.fold_quantized_weights(converted, _computed_from(state, converted))
     for module in (unfolded.module, converted):  # Last, because folding runs in-place operators.
@@ -79,7 +82,7 @@ def observe(
     program: ExportedProgram, quantizer: Any, calls: Iterator[Call]
 ) -> tuple[torch.fx.GraphModule, Call]:
     """A calibrated module with tensors of its own, and the first batch that it saw."""
-    first = _copied(next(calls))
+    first = copied(next(calls))
     # With its guards, the module holds a call_module that some vendors' passes reject.
     module = program.module(check_guards=False)
     rebind_quantization(module.graph)
@@ -92,7 +95,7 @@ def observe(
     observed = prepare_pt2e(module, quantizer)
     with torch.no_grad():
         for call in itertools.chain([first], calls):
-            args, kwargs = _copied(masks.bounded(call))
+            args, kwargs = copied(masks.bounded(call))
             observed(*args, **kwargs)
     masks.warn_of_idle_masks()
     return observed, first
@@ -101,7 +104,7 @@ def observe(
 def _keeping(calls: Iterator[Call], kept: list[Call]) -> Iterator[Call]:
     for call in calls:
         if len(kept) < _MOST_KEPT:
-            kept.append(_copied(call))
+            kept.append(copied(call))
         yield call
 
 
@@ -123,7 +126,3 @@ def _set_copies(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None
     for name, tensor in state.items():
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, internals.copy_on_write(tensor))
-
-
-def _copied(inputs: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, torch.clone, inputs)

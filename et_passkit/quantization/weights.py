@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -95,13 +95,6 @@ def weights_of(program: Program) -> Iterator[Weight]:
         weight, bias = (_own_quantize(args[key], program) for key in ("weight", "bias"))
         if weight and (bias or args["bias"] is None or not is_dequantize(args["bias"])):
             yield Weight(program, layer, weight, bias)
-
-
-def set_rounded(program: Program, rounded: Mapping[str, Rounded], values: bool) -> None:
-    """Give weights their new steps, or their new ``values``."""
-    for weight in weights_of(program):
-        if found := rounded.get(weight.name):
-            weight.set_values(found.values) if values else weight.set_steps(found.steps)
 
 
 def _own_quantize(dequantize: Node | None, program: Program) -> Node | None:

@@ -57,6 +57,16 @@ def sqnr_db(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return Noise().add(expected, actual).sqnr_db
 
 
+def noise_of(sqnr_db: float) -> float:
+    """As a share of the signal's power. Independent errors add up in this form."""
+    return 10 ** (-sqnr_db / 10)
+
+
+def decibels(noise: float) -> float:
+    """The inverse of `noise_of`."""
+    return min(-10 * math.log10(noise), EXACT_DB) if noise > 0 else EXACT_DB
+
+
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return tensor.detach().double().flatten()

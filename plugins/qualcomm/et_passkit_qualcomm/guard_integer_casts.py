@@ -18,7 +18,7 @@ from et_passkit.engine import (
 )
 
 _ONE_BYTE = QuantParams(1.0, 0, 0, 255, torch.uint8)
-_TWO_BYTES = QuantParams(1.0, 0, 0, 65535, torch.int32)  # The backend's spelling of uint16.
+_UINT16 = torch.int32  # The backend's spelling of uint16.
 
 
 class GuardIntegerCasts(Rewrite[Node]):
@@ -40,7 +40,7 @@ class GuardIntegerCasts(Rewrite[Node]):
             return None
         if given == torch.int64 and source in program.user_inputs() and len(source.users) == 1:
             return None  # The backend merges this cast with its own, and the result is right.
-        return None if given == torch.bool and wanted.dtype != _TWO_BYTES.dtype else node
+        return None if given == torch.bool and wanted.dtype != _UINT16 else node
 
     def replace(self, cast: Node, edit: Editor) -> None:
         integers, wanted = operand(cast), output_qparams(cast)
