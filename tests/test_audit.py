@@ -17,9 +17,9 @@ from et_passkit.toolchain.interception import intercepted
 from et_passkit.verification.comparison import Mismatch
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.lockstep import compare_in_lockstep
+from support import U85
 
 pytestmark = pytest.mark.main_version
-U85 = "arm:ethos-u85-256"
 
 
 class Block(nn.Module):

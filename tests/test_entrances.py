@@ -15,9 +15,7 @@ from torch.nn import functional
 import et_passkit
 from et_passkit.api.toolchains import toolchain_of
 from et_passkit.testing import Case
-from support import SMALL, export, operators
-
-HTP = "qualcomm:sm8650"
+from support import HTP, SMALL, export, operators
 
 
 def forward(m, x):

@@ -11,10 +11,9 @@ import et_passkit
 from et_passkit import PassSpec
 from et_passkit.engine import operand
 from et_passkit.testing import Case, assert_quantizes_like_stock, trained
-from support import swapping
+from support import HTP, U55, U85, swapping
 
 pytestmark = pytest.mark.main_version
-U55, U85, HTP = "arm:ethos-u55-128", "arm:ethos-u85-256", "qualcomm:sm8650"
 IMAGE, TOKENS = (1, 3, 16, 16), (1, 16, 16)
 
 

@@ -17,8 +17,8 @@ import et_passkit
 from et_passkit import PasskitError, PasskitWarning, lower, simulator
 from et_passkit.accuracy.isolation import ToolError, Worker, isolated
 from et_passkit.verification.noise import sqnr_db
+from support import U55
 
-U55 = "arm:ethos-u55-128"
 Pair = namedtuple("Pair", "first second")
 torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="tests.Pair")
 

@@ -9,9 +9,7 @@ import et_passkit
 from et_passkit import PassSpec
 from et_passkit.engine import Rewrite, arguments, float_weight
 from et_passkit.testing import Case, plan_of, trained
-from support import export
-
-U55 = "arm:ethos-u55-128"
+from support import U55, export
 
 
 def conv(*sizes, **options):

@@ -20,9 +20,9 @@ from et_passkit.accuracy.isolation import ToolError
 from et_passkit.accuracy.layers import rank_layers
 from et_passkit.accuracy.metrics import Metric, Outputs, worst_db
 from et_passkit.accuracy.simulation import Simulator
-from et_passkit.accuracy.sources import rounding_only_at
 from et_passkit.accuracy.work import operations
 from et_passkit.engine.program import Program
+from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.accuracy import Accuracy, LossStage
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification.evaluator import CannotRun

@@ -16,17 +16,13 @@ import torch
 from torch.fx import Node
 
 from et_passkit.accuracy.metrics import worst_db
-from et_passkit.accuracy.sources import (
-    Watched,
-    flipping_steps,
-    lossy_quantizes,
-    rounding_only_at,
-)
+from et_passkit.accuracy.sources import Watched, flipping_steps, lossy_quantizes
 from et_passkit.accuracy.work import operations
 from et_passkit.engine.ops import operand, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate, module_call
 from et_passkit.quantization.layers import is_dequantize, is_quantize, nearest_located
+from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.accuracy import LayerError
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification.evaluator import Semantics

@@ -11,6 +11,7 @@ from torch.fx import Node
 from et_passkit.engine.ops import find, is_tensor, operand
 from et_passkit.engine.program import Program
 from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.noise import Noise
@@ -18,20 +19,6 @@ from et_passkit.verification.noise import Noise
 _STEPS = frozenset("sign sgn signbit round floor ceil trunc gt ge lt le eq ne".split())
 # What int8 leaves after a few ordinary layers. An operand with more noise has a culprit upstream.
 _ORDINARY_DB = 20.0
-
-
-def rounding_only_at(program: Program, active: Collection[Node]) -> Semantics:
-    """Every quantize but the ``active`` ones, and its dequantizes, let the floats through."""
-    idle = {node for node in program.nodes() if is_quantize(node) and node not in active}
-    readers = {user for node in idle for user in node.users if is_dequantize(user)}
-    written = set(filter(program.is_written, readers))
-
-    def kernel(node: Node, args: Any, kwargs: Any) -> Any:
-        if node not in idle and node not in readers:
-            return NotImplemented
-        return args[0].clone() if node in written else args[0]
-
-    return Semantics((kernel,))
 
 
 class Watched(Eager):

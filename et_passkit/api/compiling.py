@@ -13,7 +13,6 @@ from torch.export import ExportedProgram
 from et_passkit.accuracy.analysis import Snapshots
 from et_passkit.accuracy.execution import Function
 from et_passkit.accuracy.simulation import Simulator, remember_toolchains
-from et_passkit.accuracy.sources import rounding_only_at
 from et_passkit.api.leftovers import Refusals
 from et_passkit.api.partitioners import hooks_paused
 from et_passkit.api.plan import Plan, for_presets, pipeline_of
@@ -27,6 +26,7 @@ from et_passkit.planning.pipeline import Pipeline, Settings
 from et_passkit.quantization.calibration import Call
 from et_passkit.quantization.pt2e import Quantized, quantize
 from et_passkit.quantization.scheme import Scheme
+from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.records import Remark
 from et_passkit.running import stages
 from et_passkit.running.audit import auditing

@@ -17,9 +17,9 @@ from torch.nn import functional
 
 from et_passkit.engine.ops import arguments, op_name
 from et_passkit.engine.program import Program
-from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.quantization.weights import Rounded, Weight
-from et_passkit.verification.evaluator import CannotRun, Semantics
+from et_passkit.verification.evaluator import CannotRun
 from et_passkit.verification.interpreter import Eager
 
 Nearest = Callable[[Tensor, int | slice], Tensor]
@@ -54,10 +54,7 @@ class Rounder:
                 counts[name] += rows.shape[1]
             return result
 
-        def unrounded(node: Node, args: Any, kwargs: Any) -> Any:
-            return args[0] if is_quantize(node) or is_dequantize(node) else NotImplemented
-
-        run = Eager(program, Semantics((unrounded,), (watch,)))
+        run = Eager(program, rounding_only_at(program, ()).with_hook(watch))
         with contextlib.suppress(CannotRun):  # The nearest level is right too, if less accurate.
             for batch in batches if watched else ():
                 run(batch)

@@ -6,8 +6,7 @@ from torch import nn
 
 from et_passkit.engine import Convolution
 from et_passkit.testing import assert_pass
-
-U55, U85 = "arm:ethos-u55-128", "arm:ethos-u85-256"
+from support import U55, U85
 
 
 def run(name, layer, *shape, target=U55, **expectations):

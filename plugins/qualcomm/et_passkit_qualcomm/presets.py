@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
@@ -11,6 +12,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 
 from et_passkit.engine import arguments, op_name
 
+INT8: dict[str, Any] = {"quant_dtype": QuantDtype.use_8a8w, "is_conv_per_channel": True}
 _LEFT_IN_FLOAT = "et_passkit_qualcomm.float"  # In the custom meta, which an export keeps.
 _DTYPES = {
     "a16w8": "use_16a8w",
@@ -62,7 +64,7 @@ def _has_stored_weight(node: Node) -> bool:
 
 def _config(preset: str, has_stored_weight: bool) -> ModuleQConfig:
     if preset == "int8":
-        return ModuleQConfig(QuantDtype.use_8a8w, is_conv_per_channel=True)
+        return ModuleQConfig(**INT8)
     # The backend's moving average stays near the first batch's range, and clips later outliers.
     return ModuleQConfig(
         QuantDtype[_DTYPES[preset]],

@@ -21,7 +21,7 @@ from executorch.backends.qualcomm.partition.qnn_partitioner import (
     QnnOperatorSupport,
     QnnPartitioner,
 )
-from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
@@ -33,7 +33,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 from et_passkit import Auditor, Estimate, PasskitError, Toolchain
 from et_passkit_qualcomm import audit
 from et_passkit_qualcomm.compile_specs import with_info_log
-from et_passkit_qualcomm.presets import MixedQuantizer, is_float_among_quantized
+from et_passkit_qualcomm.presets import INT8, MixedQuantizer, is_float_among_quantized
 from et_passkit_qualcomm.refusals import reason_for
 
 _TRAFFIC = re.compile(r"(?:read|write)_total_bytes=(\d+)")
@@ -53,7 +53,7 @@ class Htp(Toolchain):
 
     def quantizer(self) -> QnnQuantizer:
         quantizer = QnnQuantizer(soc_model=self._soc())
-        quantizer.set_default_quant_config(QuantDtype.use_8a8w, is_conv_per_channel=True)
+        quantizer.set_default_quant_config(**INT8)
         return quantizer
 
     def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> QnnQuantizer:
