@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from et_passkit.api.recipes import add_to_recipe
     from et_passkit.api.replaying import replay, shrink
     from et_passkit.search.tuning import Trial, Tuning, tune
-    from et_passkit.toolchain import Auditor, Estimate, OperatorCost, Toolchain
+    from et_passkit.toolchain import Auditor, Estimate, OperatorCost, Seams, Toolchain
 
 __version__ = VERSION
 __all__ = [
@@ -64,6 +64,7 @@ __all__ = [
     "Quantization",
     "Remark",
     "Report",
+    "Seams",
     "Simulator",
     "Step",
     "Target",
@@ -92,7 +93,7 @@ _LAZY = {
     "api.recipes": ("add_to_recipe",),
     "api.replaying": ("replay", "shrink"),
     "search.tuning": ("Trial", "Tuning", "tune"),
-    "toolchain": ("Auditor", "Estimate", "OperatorCost", "Toolchain"),
+    "toolchain": ("Auditor", "Estimate", "OperatorCost", "Seams", "Toolchain"),
 }
 
 

@@ -30,6 +30,7 @@ from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.records import Remark
 from et_passkit.running import stages
 from et_passkit.running.audit import auditing
+from et_passkit.running.seams import seams_open
 from et_passkit.verification.interpreter import Eager
 
 
@@ -144,7 +145,7 @@ class Compiler:
         passes = stages.EdgePasses(pipeline, EDGE_STAGES, inputs)
         passes.snapshots = []
         config = self.plan.compile_config(self._config or self.toolchain.compile_config())
-        with hooks_paused(), stages.our_errors_unwrapped():
+        with hooks_paused(), stages.our_errors_unwrapped(), seams_open(pipeline, self.toolchain):
             edge = self.toolchain.lower(
                 _copy(program),
                 [passes],

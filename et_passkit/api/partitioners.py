@@ -21,6 +21,7 @@ from et_passkit.contracts.errors import PasskitWarning
 from et_passkit.contracts.spec import CORE, EDGE_STAGES
 from et_passkit.planning.catalog import UnclaimedPartitionerError
 from et_passkit.running.audit import auditing
+from et_passkit.running.seams import seams_open
 from et_passkit.running.stages import EdgePasses, our_errors_unwrapped
 
 _paused: ContextVar[bool] = ContextVar("paused", default=False)
@@ -129,6 +130,7 @@ def to_edge_transform_and_lower(
         for vendor in vendors.values():
             sessions.enter_context(vendor.toolchain.session())
             sessions.enter_context(auditing(pipeline_of(vendor.plan), vendor.toolchain, None))
+            sessions.enter_context(seams_open(pipeline_of(vendor.plan), vendor.toolchain))
             config = vendor.plan.compile_config(config)
         for name, program in methods.items():
             given = as_pass_list(_for_method(transform_passes, name))

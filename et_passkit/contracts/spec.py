@@ -80,6 +80,8 @@ class PassSpec:
         kernel: ``kernel(node, args, kwargs)`` computes, in PyTorch's place, a node that this pass
             made or annotated. For other nodes it gives ``NotImplemented``.
         context: Gives a context manager, inside which the pass is built, run and verified.
+        seam: The pass runs inside the backend's ``preprocess``, at this one of `Target.seams`, and
+            nowhere else. With ``scopes=["delegate"]`` the default is the first.
     """
 
     name: str
@@ -102,6 +104,7 @@ class PassSpec:
     protects: Sequence[str] = ()
     kernel: Lazy | None = None
     context: Lazy | None = None
+    seam: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _PASS_NAME.fullmatch(self.name.strip()):
@@ -115,6 +118,9 @@ class PassSpec:
             )
         object.__setattr__(self, "name", canonical(self.name))
         object.__setattr__(self, "targets", self.targets or self.namespace)
+        if self.seam is not None:
+            object.__setattr__(self, "seam", canonical(self.seam))
+            object.__setattr__(self, "scopes", "delegate")
         for plural in ("after", "before", "targets", "scopes", "unless"):
             object.__setattr__(self, plural, canonical_names(getattr(self, plural)))
         for plural in ("emits", "protects"):
@@ -181,6 +187,8 @@ class Target:
         wide_preset: The one, or ``"float"``, that ``auto`` gives to layers which int8 harms.
         widens_results: A linear layer or convolution in int8 gives a wide result if all its
             `readers` are wide.
+        seams: The places in the backend's ``preprocess`` at which `Toolchain.open_seams` runs
+            passes, in order. At the first, a delegate is still in the edge dialect.
     """
 
     chips: Sequence[str] = ()
@@ -191,6 +199,7 @@ class Target:
     presets: Sequence[Preset] = ()
     wide_preset: str | None = None
     widens_results: bool = False
+    seams: Sequence[str] = ()
 
     def claims(self, partitioner: object) -> bool:
         ancestry = (f"{cls.__module__}.{cls.__qualname__}" for cls in type(partitioner).__mro__)

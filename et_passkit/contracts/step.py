@@ -22,6 +22,7 @@ class Step:
     Attributes:
         predates_probes: Its plugin accepts release 0.1 of the host, so it cannot have declared
             ``assumes_finite``, and is not blamed for spreading a NaN.
+        depth: 0 before partitioning, and from 1 the place of its seam among the target's.
     """
 
     spec: PassSpec
@@ -30,6 +31,7 @@ class Step:
     version: str
     placement: str = ""
     predates_probes: bool = False
+    depth: int = 0
 
     @property
     def name(self) -> str:

@@ -80,7 +80,7 @@ class Editor:
         return tuple(results) if traced.has_several_results else results[0]
 
     def call(self, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
-        """Call an ATen operator; in an edge graph its edge form is called."""
+        """Call an ATen operator; in an edge graph its edge form. Or call a backend's own."""
         return self._add(self._in_dialect(op), args, kwargs, self._anchor)
 
     def call_like(self, node: Node, **changes: Any) -> Node:
@@ -228,7 +228,7 @@ class Editor:
         return self.constant(torch.tensor(item, dtype=dtype), "scalar", sources=())
 
     def _in_dialect(self, op: OpOverload) -> Any:
-        if not self.program.is_edge:
+        if not self.program.is_edge or internals.is_edge_op(op):
             return op
         if op is aten.reshape.default:
             op = aten.view.default

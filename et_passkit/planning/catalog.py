@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, did_you_mean
-from et_passkit.contracts.spec import CORE, Context, Target, canonical, resolve
+from et_passkit.contracts.spec import CORE, Context, Target, canonical, canonical_names, resolve
 from et_passkit.contracts.step import Step
 from et_passkit.planning.discovery import Plugin, discover
 
@@ -63,7 +63,27 @@ def catalog(target: str | Any) -> Catalog:
     for plugin in owners:
         for name, options in plugin.core_passes(context).items():
             steps = _opt_in(steps, canonical(name), options, plugin)
-    return Catalog(context, declared, tuple(steps), tuple(faults))
+    placed = tuple(_at_its_seam(step, declared, context.target) for step in steps)
+    return Catalog(context, declared, placed, tuple(faults))
+
+
+def _at_its_seam(step: Step, target: Target, name: str) -> Step:
+    seams, seam = canonical_names(target.seams), step.spec.seam
+    if step.stage == "pre_quant":
+        if seam:
+            raise PasskitError(
+                f"{step.name} of {step.owner} names a seam, which lies after quantization. "
+                "Return it from post_quant_passes or annotate_layout."
+            )
+        return step
+    if seam is None:
+        return replace(step, depth=1) if seams and step.spec.scopes == ("delegate",) else step
+    if seam not in seams:
+        raise PasskitError(
+            f"{step.name} of {step.owner} asks for the seam {seam!r}, which {name} does not have."
+            f"{did_you_mean(seam, seams)} Its seams: {', '.join(seams) or 'none'}."
+        )
+    return replace(step, depth=seams.index(seam) + 1)
 
 
 def _read_name(text: str) -> Context:

@@ -9,23 +9,27 @@ from dataclasses import replace
 
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.hookspecs import STAGE_HOOKS
-from et_passkit.contracts.spec import STAGES, Stage
+from et_passkit.contracts.spec import STAGES
 from et_passkit.contracts.step import Step
 
 
 def order(steps: Sequence[Step]) -> list[Step]:
-    """Stage by stage, each pass as early as its constraints allow, ties broken by name."""
-    stages_of: dict[str, list[Stage]] = {}
+    """Stage by stage and seam by seam, each pass as early as it may run, ties broken by name."""
+    namesakes: dict[str, list[Step]] = {}
     for step in steps:
-        stages_of.setdefault(step.name, []).append(step.stage)
+        namesakes.setdefault(step.name, []).append(step)
     return [
         step
-        for stage in STAGES
-        for step in _order_stage({s.name: s for s in steps if s.stage == stage}, stages_of)
+        for phase in sorted(set(map(_phase, steps)))
+        for step in _order_phase({s.name: s for s in steps if _phase(s) == phase}, namesakes)
     ]
 
 
-def _order_stage(steps: dict[str, Step], stages_of: dict[str, list[Stage]]) -> Iterator[Step]:
+def _phase(step: Step) -> tuple[int, int]:
+    return step.depth, STAGES.index(step.stage)
+
+
+def _order_phase(steps: dict[str, Step], namesakes: dict[str, list[Step]]) -> Iterator[Step]:
     earlier: dict[str, set[str]] = {name: set() for name in sorted(steps)}
     reasons: dict[str, list[str]] = {name: [] for name in steps}
     for name, step in sorted(steps.items()):
@@ -34,8 +38,8 @@ def _order_stage(steps: dict[str, Step], stages_of: dict[str, list[Stage]]) -> I
                 first, second = (other, name) if relation == "after" else (name, other)
                 earlier[second].add(first)
                 reasons[name].append(f"{relation} {other}")
-            elif other in stages_of:
-                _check_stages(step, relation, other, stages_of[other])
+            elif other in namesakes:
+                _check_phases(step, relation, namesakes[other])
                 reasons[name].append(f"{relation} {other} (by stage)")
             else:
                 reasons[name].append(f"{relation} {other} (absent, ignored)")
@@ -67,12 +71,23 @@ def _constraints(step: Step) -> list[tuple[str, str]]:
     ]
 
 
-def _check_stages(step: Step, relation: str, other: str, stages: list[Stage]) -> None:
-    direction = -1 if relation == "after" else 1
-    here = STAGES.index(step.stage)
-    if not any((STAGES.index(stage) - here) * direction > 0 for stage in stages):
+def _check_phases(step: Step, relation: str, others: list[Step]) -> None:
+    if any((_phase(other) < _phase(step)) == (relation == "after") for other in others):
+        return
+    other = others[0]
+    if step.depth != other.depth:
         raise PasskitError(
-            f"{step.name} ({step.distribution}) comes from {STAGE_HOOKS[step.stage]} and cannot "
-            f"run {relation} {other}, which comes from {STAGE_HOOKS[stages[0]]}. Remove the "
-            "constraint, move one pass to the other hook, or disable one."
+            f"{step.name} ({step.distribution}) runs {_place(step)} and cannot run {relation} "
+            f"{other.name}, which runs {_place(other)}. Remove the constraint, or disable one."
         )
+    raise PasskitError(
+        f"{step.name} ({step.distribution}) comes from {STAGE_HOOKS[step.stage]} and cannot "
+        f"run {relation} {other.name}, which comes from {STAGE_HOOKS[other.stage]}. Remove the "
+        "constraint, move one pass to the other hook, or disable one."
+    )
+
+
+def _place(step: Step) -> str:
+    if step.spec.seam:
+        return f"at the backend's seam {step.spec.seam!r}"
+    return "at the backend's first seam" if step.depth else "before partitioning"

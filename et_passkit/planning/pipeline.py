@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Literal
 
-from et_passkit.contracts.spec import Scope, Stage
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.spec import Scope, Stage, canonical, canonical_names
 from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import Catalog
 from et_passkit.reporting.observer import Observer
@@ -44,4 +45,17 @@ class Pipeline:
     missed: set[str]
 
     def select(self, stages: Sequence[Stage], scope: Scope = "program") -> list[Step]:
-        return [step for step in self.steps if step.stage in stages and scope in step.spec.scopes]
+        """Without the passes that name a seam: they expect the backend's own dialect."""
+        steps = (step for step in self.steps if step.stage in stages and not step.spec.seam)
+        return [step for step in steps if scope in step.spec.scopes]
+
+    def at_seam(self, seam: str) -> Pipeline:
+        """Only the steps that run at one place in the backend."""
+        seams = canonical_names(self.catalog.target.seams)
+        if canonical(seam) not in seams:
+            raise PasskitError(
+                f"The toolchain of {self.catalog.name} opens the seam {seam!r}. List it in "
+                "Target(seams=...)."
+            )
+        depth = seams.index(canonical(seam)) + 1
+        return replace(self, steps=tuple(step for step in self.steps if step.depth == depth))

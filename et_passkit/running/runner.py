@@ -5,23 +5,28 @@ from __future__ import annotations
 import functools
 import time
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import PassError, PasskitWarning, VerificationError, describe
 from et_passkit.contracts.spec import resolve
 from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, values
 from et_passkit.engine.comparison import Difference
+from et_passkit.engine.ops import written_as
 from et_passkit.engine.program import Program
+from et_passkit.engine.provenance import locate
 from et_passkit.planning.pipeline import Pipeline
-from et_passkit.reporting.records import PassRecord, Verdict
+from et_passkit.reporting.records import PassRecord, Remark, Verdict
 from et_passkit.running.applying import apply, context_of
 from et_passkit.running.reproducer import Reproducer
 from et_passkit.verification.change import Change
+from et_passkit.verification.codes import check_on_codes
 from et_passkit.verification.comparison import Mismatch
-from et_passkit.verification.evaluator import Semantics
+from et_passkit.verification.evaluator import Kernel, Semantics
 from et_passkit.verification.samples import example_values
 from et_passkit.verification.verifier import Verifier
 
@@ -36,6 +41,14 @@ def with_difference(record: PassRecord, difference: Difference, rewrites: int = 
     return replace(record, rewrites=rewrites, added=added, removed=removed, hunks=hunks)
 
 
+@dataclass(frozen=True)
+class Backend:
+    """How the backend runs a program at one of its seams, and what it would cost there."""
+
+    kernel: Kernel | None = None
+    cost: Callable[[ExportedProgram], float] | None = None
+
+
 class Runner:
     """Takes one program through some of a pipeline's steps. That program is never changed.
 
@@ -43,11 +56,15 @@ class Runner:
         modified: What the latest pass said about its change, if it was a foreign one that said so.
     """
 
-    def __init__(self, pipeline: Pipeline, program: Program, inputs: Inputs) -> None:
+    def __init__(
+        self, pipeline: Pipeline, program: Program, inputs: Inputs, backend: Backend | None = None
+    ) -> None:
         self._pipeline = pipeline
         self._settings = pipeline.settings
         self._program = program
         self._inputs = inputs
+        self._backend = backend
+        self._costs: dict[Program, float] = {}
         self.modified: bool | None = None
 
     def run(self, steps: Sequence[Step]) -> Program:
@@ -69,13 +86,19 @@ class Runner:
         return example_values(self._program, self._inputs)
 
     @functools.cached_property
-    def _verifier(self) -> Verifier:
+    def _semantics(self) -> Semantics:
         # A later pass describes how the earlier one's graph is run, so it comes first.
-        specs = [step.spec for step in reversed(self._pipeline.steps)]
+        specs = [s.spec for s in reversed(self._pipeline.steps) if self._backend or not s.spec.seam]
         kernels = tuple(resolve(spec.kernel) for spec in specs if spec.kernel)
+        if self._backend and self._backend.kernel:
+            kernels += (self._backend.kernel,)
         in_delegate = self._program.scope == "delegate"
         meanings = tuple(resolve(spec.meaning) for spec in specs if spec.meaning and in_delegate)
-        return Verifier(self._example, Semantics(kernels, meanings))
+        return Semantics(kernels, meanings)
+
+    @functools.cached_property
+    def _verifier(self) -> Verifier:
+        return Verifier(self._example, self._semantics)
 
     def _run_step(self, step: Step) -> None:
         for observer in self._settings.observers:
@@ -92,6 +115,10 @@ class Runner:
 
         if applied.program is not before:
             difference = Difference.between(before, applied.program)
+            pays, figures = self._weigh(step, difference)
+            record = replace(record, seconds=time.perf_counter() - started)
+            if not pays:
+                return self._tell(_declined(record, difference, figures))
             record = with_difference(record, difference, applied.rewrites)
             declared = {key: getattr(step.spec, key) for key in ("approximates", "assumes_finite")}
             record = replace(record, **declared)
@@ -101,17 +128,36 @@ class Runner:
             except Mismatch as cause:
                 what = f"changed the program's meaning: {cause}"
                 return self._fail(step, record, VerificationError, what, cause)
+            verdict = replace(verdict, detail="; ".join(filter(None, (verdict.detail, figures))))
             record = replace(record, verdict=verdict, verify_seconds=time.perf_counter() - started)
             self._program = applied.program
+        return self._tell(record)
+
+    def _tell(self, record: PassRecord) -> None:
         for observer in self._settings.observers:
             observer.after_pass(record)
-        return None
+
+    def _weigh(self, step: Step, difference: Difference) -> tuple[bool, str]:
+        """Whether a change is worth keeping, and the vendor's figures if they decided that."""
+        cost = self._backend.cost if self._backend and step.spec.tunable else None
+        if cost is None:
+            return True, ""
+        try:
+            for program in {difference.before, difference.after} - self._costs.keys():
+                self._costs[program] = cost(program.source)
+        except Exception as error:  # The pass is for speed alone, so the model can do without it.
+            return False, f"the vendor's compiler gives no estimate ({describe(error)})"
+        old, new = self._costs[difference.before], self._costs[difference.after]
+        return new < old, f"the vendor's estimate goes from {old:,.0f} to {new:,.0f}"
 
     def _verify(self, step: Step, difference: Difference) -> Verdict:
         if not self._settings.verify:
             return Verdict("unchecked", "verification is off")
         with context_of(step):
-            return self._verifier.check(Change(difference, step.spec, step.predates_probes))
+            change = Change(difference, step.spec, step.predates_probes)
+            if self._backend and self._backend.kernel:
+                return check_on_codes(change, self._verifier, self._semantics, self._example)
+            return self._verifier.check(change)
 
     def _fail(
         self, step: Step, record: PassRecord, kind: type[PassError], what: str, cause: Exception
@@ -148,3 +194,9 @@ class Runner:
         except Exception as trouble:  # The pass's failure matters more than ours.
             note = f"No reproducer could be written ({describe(trouble)})."
         error.args = (f"{error} {note}",)
+
+
+def _declined(record: PassRecord, difference: Difference, reason: str) -> PassRecord:
+    node = next(n for n in (*difference.removed(), *difference.before.nodes()) if n.args)
+    remark = Remark(node.name, written_as(node), f"left as it was: {reason}", locate(node))
+    return replace(record, remarks=(*record.remarks, remark))

@@ -180,7 +180,7 @@ def _rank(trial: Trial, stock: Cost, limit: float | None, floor: float | None) -
 
 def _fired(candidate: Plan, program: ExportedProgram) -> frozenset[str]:
     """The tunable passes that change the float model; this takes no lowering."""
-    tunable = [step for step in candidate.steps if step.spec.tunable]
+    tunable = [step for step in candidate.steps if step.spec.tunable and not step.depth]
     program = candidate.pre_quant(program)
     if any(step.stage != "pre_quant" for step in tunable):
         candidate.transform(to_edge(program))

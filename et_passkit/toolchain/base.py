@@ -19,6 +19,7 @@ from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import Context
 from et_passkit.toolchain.auditing import Auditor
 from et_passkit.toolchain.interception import intercepted
+from et_passkit.toolchain.seams import Seams
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,10 @@ class Toolchain:
         This is for you to call, where your backend has no other way to hand something out.
         """
         return intercepted(owner, name, around)
+
+    def open_seams(self, seams: Seams) -> AbstractContextManager[Any]:
+        """In it, the backend calls ``seams.run`` for each delegate at each of `Target.seams`."""
+        return nullcontext()
 
     def audit(self, auditor: Auditor) -> None:
         """Show the backend's own passes to the auditor, for the lowering that is about to begin."""

@@ -23,6 +23,7 @@ def declare_target(context: Context) -> Target:
         presets=rules.PRESETS,
         wide_preset="a16w8",
         widens_results=True,
+        seams=rules.SEAMS,
     )
 
 
@@ -56,6 +57,7 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             default=not _is_other_tosa_backend(context),
             scopes=["program"],
         ),
+        *rules.tosa_passes(context),
     ]
 
 

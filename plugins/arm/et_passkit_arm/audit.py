@@ -12,19 +12,22 @@ from torch.fx import GraphModule
 from et_passkit import Auditor
 from et_passkit.engine import Program
 from et_passkit_arm import dialect
+from et_passkit_arm.seams import SeamPass
 
 
 def show_passes(auditor: Auditor) -> None:
     def watched(passes: Sequence[Any], module: GraphModule) -> list[Any]:
         # All that follows partitioning lowers to TOSA, and the serialiser takes nothing else.
         program = Program(module)
-        return auditor.interleave(
-            passes,
+        audited = auditor.interleave(
+            [one for one in passes if not isinstance(one, SeamPass)],
             "post_quant" if program.is_edge or program.is_quantized else "pre_quant",
             "delegate" if program.is_edge else "program",
             can_roll_back=not program.is_edge,
             kernel=dialect.kernel if program.is_edge else None,
         )
+        seams = [one for one in passes if isinstance(one, SeamPass)]  # The first pass and the last.
+        return [*seams[:1], *audited, *seams[1:]]
 
     def on_program(
         run: Callable[..., Any], manager: Any, program: ExportedProgram, module: GraphModule

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pkgutil
 from typing import Any
 
-from et_passkit import PassSpec, Preset
+from et_passkit import Context, PassSpec, Preset
 from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
 
 FAMILIES = ("u55", "u65", "u85")
+SEAMS = EDGE, TOSA = "edge", "tosa"
 CLEANUPS: dict[str, dict[str, Any]] = {
     "core.remove_redundant_ops": {"backend_chooses_layout": True},
     "core.fold_batch_norm": {},
@@ -152,5 +154,60 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
                 "arm.pool_reductions",
                 "arm.split_depth_to_space",
             ],
+        ),
+    ]
+
+
+def tosa_passes(context: Context) -> list[PassSpec]:
+    """For the backend's last graph. Each is kept only where Vela's estimate of the whole falls."""
+    chip, package = context.chip or "", "et_passkit_arm.tosa"
+
+    def rule(name: str, factory: Any, summary: str, is_on: bool = True, **fields: Any) -> PassSpec:
+        on = is_on and any(family in chip for family in FAMILIES)
+        return PassSpec(
+            name, factory, summary=summary, default=on, tunable=True, seam=TOSA, **fields
+        )
+
+    def respelling(kind: str) -> Any:
+        build, found = "et_passkit_arm.toolchain:with_estimator", f"{package}.spellings:{kind}"
+        return lambda: pkgutil.resolve_name(build)(pkgutil.resolve_name(found), context)
+
+    return [
+        rule(
+            "arm.pad_in_window",
+            f"{package}.pad_in_window:PadInWindow",
+            "Let a convolution or a pool pad each side by its own amount",
+        ),
+        rule(
+            "arm.fit_kernels",
+            respelling("FitKernels"),
+            "Drop a kernel's outer zeros, or add some in place of a crop",
+            after=["arm.pad_in_window"],
+        ),
+        rule(
+            "arm.fill_depthwise",
+            respelling("FillDepthwise"),
+            "Run a depthwise convolution of few channels as a dense one",
+            after=["arm.fit_kernels"],
+        ),
+        rule(
+            "arm.pack_columns",
+            respelling("PackColumns"),
+            "Convolve neighbouring pixels as the channels of one",
+            after=["arm.pad_in_window", "arm.fill_depthwise"],
+        ),
+        rule(
+            "arm.reflow_pixels",
+            respelling("ReflowPixels"),
+            "Give a 1x1 convolution its pixels in rows that fill the chip's blocks",
+            after=["arm.pack_columns"],
+        ),
+        rule(
+            "arm.add_by_convolution",
+            f"{package}.add_by_convolution:AddByConvolution",
+            "Add two images with a depthwise convolution",
+            is_on="u85" not in chip,  # It adds in the convolution before, at little cost.
+            after=["arm.reflow_pixels"],
+            approximates=1 / 255,
         ),
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -15,9 +16,11 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from et_passkit import Auditor, Estimate, PasskitError, PasskitWarning, Toolchain
+from et_passkit import Auditor, Context, Estimate, PasskitError, PasskitWarning, Seams, Toolchain
 from et_passkit_arm import audit, presets, reference_model
 from et_passkit_arm.profile import profiling
+from et_passkit_arm.seams import opened
+from et_passkit_arm.tosa.estimator import Estimator
 from et_passkit_arm.vela import Recording, estimate_of
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -27,7 +30,7 @@ class EthosU(Toolchain):
     simulator = "the TOSA reference model"
 
     def partitioner(self, quantized: bool) -> EthosUPartitioner:
-        spec = self._compile_spec()
+        spec = compile_spec_of(self.context)
         if not quantized:
             warnings.warn(
                 "Ethos-U runs only integer models, so this float model stays on the CPU. "
@@ -38,10 +41,10 @@ class EthosU(Toolchain):
         return EthosUPartitioner(spec)
 
     def quantizer(self) -> Any:
-        return presets.vendors_own(self._compile_spec())
+        return presets.vendors_own(compile_spec_of(self.context))
 
     def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> Any:
-        return presets.MixedQuantizer(self._compile_spec(), default, preset_of)
+        return presets.MixedQuantizer(compile_spec_of(self.context), default, preset_of)
 
     def compile_config(self) -> EdgeCompileConfig:
         return EdgeCompileConfig(_check_ir_validity=False)
@@ -91,12 +94,23 @@ class EthosU(Toolchain):
     def cannot_run(self, delegate: LoweredBackendModule) -> str | None:
         return reference_model.cannot_run(delegate)
 
+    def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
+        spec = compile_spec_of(self.context)
+        cost = Estimator(self, spec).of_program if isinstance(spec, EthosUCompileSpec) else None
+        return opened(self, seams, spec, cost)
+
     def audit(self, auditor: Auditor) -> None:
         audit.show_passes(auditor)
 
-    def _compile_spec(self) -> Any:
-        if self.context.partitioner is not None:
-            return self.context.partitioner.compile_spec
-        if self.context.chip is None:
-            raise PasskitError("Lowering for Arm needs a chip, as in 'arm:ethos-u55-128'.")
-        return EthosUCompileSpec(self.context.chip)
+
+def compile_spec_of(context: Context) -> Any:
+    if context.partitioner is not None:
+        return context.partitioner.compile_spec
+    if context.chip is None:
+        raise PasskitError("Lowering for Arm needs a chip, as in 'arm:ethos-u55-128'.")
+    return EthosUCompileSpec(context.chip)
+
+
+def with_estimator(kind: Callable[[Estimator], Any], context: Context) -> Any:
+    """A pass that asks Vela about the context's chip."""
+    return kind(Estimator(Toolchain(context), compile_spec_of(context)))

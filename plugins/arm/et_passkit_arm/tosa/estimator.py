@@ -1,0 +1,120 @@
+"""Ask Vela for the cycles of a whole delegate, or of one layer alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tosa_serializer as tosa
+from ethosu import regor
+from ethosu.vela import vela
+from executorch.backends.arm._passes import ArmPassManager
+from executorch.backends.arm.tosa.backend import TOSABackend
+from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from torch.export import ExportedProgram
+
+from et_passkit import PasskitError, Toolchain
+from et_passkit.engine import Program
+from et_passkit_arm.tosa.layer import Layer
+
+
+class Estimator:
+    """Vela with the flags of one compile spec. It writes no files and prints nothing."""
+
+    def __init__(self, toolchain: Toolchain, compile_spec: Any) -> None:
+        self._toolchain, self._spec = toolchain, compile_spec
+        self._layers: dict[Any, float] = {}
+        self._settings: Sequence[str] = ()
+
+    @property
+    def chains_elementwise(self) -> bool:
+        """Whether an elementwise operator straight after a convolution is nearly free."""
+        return not self._spec.tosa_spec.is_U55_subset
+
+    def of_program(self, program: ExportedProgram) -> float:
+        """For a program that the backend's passes are done with."""
+        if len(Program(program).modules()) > 1:
+            raise PasskitError("its branches are not lowered yet")
+
+        specs = TOSAPartitioner(TosaCompileSpec(self._spec.tosa_spec)).delegation_spec.compile_specs
+
+        def as_it_is(_: Callable[..., Any], manager: Any, **given: Any) -> Any:
+            return given["graph_module"]
+
+        with self._toolchain.intercept(ArmPassManager, "transform_to_backend_pipeline", as_it_is):
+            graph = TOSABackend.preprocess(program, specs)
+        compiled = self._compile(graph.processed_bytes)
+        limit = getattr(self._spec, "max_scratch_size", None) or math.inf
+        return compiled.perf_report.totalCycles if compiled.scratch.size <= limit else math.inf
+
+    def of_layer(self, layer: Layer) -> float:
+        """Layers of one shape count as the first of them, though weights compress differently."""
+        key = layer.image, layer.weight.shape, layer.stride, layer.pad, layer.dilation
+        if key not in self._layers:
+            try:
+                self._layers[key] = self._compile(_serialised(layer)).perf_report.totalCycles
+            except RuntimeError:
+                self._layers[key] = math.inf
+        return self._layers[key]
+
+    def _compile(self, graph: bytes) -> Any:
+        if not self._settings:
+
+            def keep(_: Callable[..., Any], arch: Any, file: str, *settings: Any) -> None:
+                self._settings = settings[:3]
+
+            # Vela turns its flags into its compiler's settings only on the way to compiling a file.
+            with self._toolchain.intercept(vela, "process_regor", keep):
+                vela.main([*" ".join(self._spec.compiler_flags).split(), "unread.tosa"])
+        chip, system, options = self._settings
+        return regor.compile(chip, graph, "TOSA", system, options=options, verbose=False)
+
+
+def _serialised(layer: Layer) -> bytes:
+    """The layer as a TOSA graph. Zero points and scales do not change its cycles."""
+    graph = tosa.TosaSerializer("", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
+    block, channels = graph.currRegion.currBasicBlock, len(layer.weight)
+    int8, int32 = tosa.DType.INT8, tosa.DType.INT32
+
+    def constant(values: Any, dtype: Any) -> str:
+        return graph.addConst(list(np.shape(values)), dtype, values).name
+
+    def add(
+        name: str, operands: list[str], sizes: Any, dtype: Any, kind: str, **fields: Any
+    ) -> str:
+        attribute = tosa.TosaSerializerAttribute()
+        getattr(attribute, f"{kind}Attribute")(**fields)
+        block.addTensor(name, list(sizes), dtype)
+        graph.addOperator(getattr(tosa.Op, name), operands, [name], attribute)
+        return name
+
+    graph.addInputTensor(tosa.TosaSerializerTensor("image", list(layer.read), int8, data=None))
+    zero, (stride, pad, dilation) = constant(np.zeros(1, np.int8), int8), layer.settings
+    weight, bias = (x.contiguous().numpy() for x in (layer.stored_weight, layer.bias))
+    sums = add(
+        layer.operator,
+        ["image", constant(weight, int8), constant(bias, int32), zero, zero],
+        *(layer.result, int32, "DepthwiseConv2d" if layer.is_depthwise else "Conv2d"),
+        pad=pad,
+        stride=stride,
+        dilation=dilation,
+        local_bound=False,
+        acc_type=int32,
+    )
+    multipliers = constant(np.full(channels, 2**30, np.int32), int32)
+    shifts = constant(np.full(channels, 40, np.int8), int8)
+    result = add(
+        "RESCALE",
+        [sums, multipliers, shifts, constant(np.zeros(1, np.int32), int32), zero],
+        *(layer.result, int8, "Rescale"),
+        scale32=True,
+        rounding_mode=tosa.RoundingMode.SINGLE_ROUND,
+        per_channel=True,
+        input_unsigned=False,
+        output_unsigned=False,
+    )
+    graph.addOutputTensor(block.tensors[result])
+    return graph.serialize()

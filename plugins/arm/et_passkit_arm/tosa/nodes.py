@@ -1,0 +1,65 @@
+"""Make and read the nodes of the backend's TOSA dialect. Images are channels-last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import executorch.backends.arm.tosa.dialect  # noqa: F401  It registers the operators.
+from executorch.backends.arm.tosa.mapping import TosaSpecialDtype
+from executorch.exir.dialects._ops import ops
+from torch.fx import Node
+
+from et_passkit.engine import Editor, operand, shape
+
+CONVOLUTIONS = ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D")
+_SPECIAL_DTYPE = TosaSpecialDtype.meta_key()
+_SERIALISED = ("input_qparams", "output_qparams", _SPECIAL_DTYPE)
+
+
+def call(edit: Editor, name: str, *args: Any, **kwargs: Any) -> Node:
+    return edit.call(getattr(ops.backend.tosa, name).default, *args, **kwargs)
+
+
+def call_again(edit: Editor, node: Node, changes: dict[int, Any]) -> Node:
+    """A node with other arguments at some positions, and the annotations that are serialised."""
+    args = [changes.get(position, argument) for position, argument in enumerate(node.args)]
+    target: Any = node.target
+    return annotated_like(edit, edit.call(target, *args, **node.kwargs), node)
+
+
+def annotated_like(edit: Editor, new: Node, old: Node) -> Node:
+    for key in old.meta.keys() & _SERIALISED:
+        edit.annotate(new, key, old.meta[key])
+    return new
+
+
+def shape_node(edit: Editor, sizes: Sequence[int]) -> Node:
+    node = call(edit, "CONST_SHAPE", list(sizes))
+    edit.annotate(node, _SPECIAL_DTYPE, TosaSpecialDtype.SHAPE)
+    return node
+
+
+def sizes_at(node: Node, position: int) -> list[int]:
+    """An argument that is a shape."""
+    sizes: Any = operand(node, position).args[0]
+    return list(sizes)
+
+
+def reshaped(edit: Editor, node: Node, sizes: Sequence[int]) -> Node:
+    if shape(node) == tuple(sizes):
+        return node
+    return call(edit, "RESHAPE", node, shape_node(edit, sizes))
+
+
+def cropped(edit: Editor, node: Node, sizes: Sequence[int]) -> Node:
+    """The first ``sizes`` elements along each axis."""
+    if shape(node) == tuple(sizes):
+        return node
+    return call(edit, "SLICE", node, shape_node(edit, [0] * len(sizes)), shape_node(edit, sizes))
+
+
+def input_zero_point(convolution: Node) -> int:
+    """The serialiser reads it from an annotation. A float convolution has none."""
+    qparams = (convolution.meta.get("input_qparams") or {}).get(0)
+    return qparams.zp if qparams else 0
