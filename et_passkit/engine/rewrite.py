@@ -35,6 +35,7 @@ class Draft:
         """``refused`` gives the reason for each anchor, by name, at which no rewrite may start."""
         self.program = self._original = program
         self.rewrites = 0
+        self._anchors: list[str] = []
         self.remarks: list[Remark] = []
         self._permissions = permissions
         self._refused = refused or {}
@@ -113,6 +114,7 @@ class Rewrite(GraphPass, Generic[Match]):
                 error.anchor = node.name
                 raise
             draft.rewrites += 1
+            draft._anchors.append(node.name)
         return draft.rewrites > done
 
     def _accept(self, node: Node, draft: Draft) -> Match | None:
@@ -126,6 +128,11 @@ class Rewrite(GraphPass, Generic[Match]):
             draft.remark(node, f"not {self.verb}: {refusal}")
             return None
         return match
+
+
+def anchors_of(draft: Draft) -> tuple[str, ...]:
+    """The names of the nodes at which a `Rewrite` replaced something."""
+    return tuple(dict.fromkeys(draft._anchors))
 
 
 def _is_autocast(node: Node, program: Program) -> bool:

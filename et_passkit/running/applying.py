@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ from et_passkit.engine.foreign import Sandbox
 from et_passkit.engine.ops import operator_named
 from et_passkit.engine.program import Program
 from et_passkit.engine.refusals import ProtectedNodeError
-from et_passkit.engine.rewrite import Draft, GraphPass, Rewrite
+from et_passkit.engine.rewrite import Draft, GraphPass, Rewrite, anchors_of
 from et_passkit.reporting.records import Remark
 
 
@@ -29,27 +29,38 @@ class Applied:
 
     Attributes:
         modified: What a foreign pass said about changing it, if it said anything.
+        anchors: The nodes at which a `Rewrite` fired, by name.
     """
 
     program: Program
     rewrites: int = 0
     remarks: tuple[Remark, ...] = ()
     modified: bool | None = None
+    anchors: tuple[str, ...] = ()
 
 
 def context_of(step: Step) -> AbstractContextManager[Any]:
     return resolve(step.spec.context)() if step.spec.context else nullcontext()
 
 
-def apply(step: Step, program: Program, others: Iterable[Step] = ()) -> Applied:
-    """``others`` are the target's passes, whose protected annotations a rewrite must respect."""
+def apply(
+    step: Step,
+    program: Program,
+    others: Iterable[Step] = (),
+    refused: Mapping[str, str] | None = None,
+) -> Applied:
+    """``others`` are the target's passes, whose protected annotations a rewrite must respect.
+
+    ``refused`` gives the reason for each anchor at which it may not start.
+    """
     emits = [operator_named(name) for name in step.spec.emits]
     with context_of(step), values.symbols_protected(program):
         sandbox = Sandbox(program) if step.takes_program else None
         graph_pass = step.build(sandbox and sandbox.program.exported)
         if isinstance(graph_pass, Rewrite):
             protected_key = _protection(step, others, program.scope)
-            draft = _rewrite(graph_pass, step, program, Permissions(emits, protected_key))
+            permissions = Permissions(emits, protected_key)
+            draft = _rewrite(graph_pass, step, program, permissions, dict(refused or {}))
         elif isinstance(graph_pass, GraphPass):
             graph_pass.run(draft := Draft(program, Permissions(emits)))
         else:
@@ -64,14 +75,17 @@ def apply(step: Step, program: Program, others: Iterable[Step] = ()) -> Applied:
         result = program
     if result is not program and result.exported and emits:
         internals.admit_operators(result.exported, emits)
-    return Applied(result, draft.rewrites, tuple(draft.remarks), modified)
+    return Applied(result, draft.rewrites, tuple(draft.remarks), modified, anchors_of(draft))
 
 
 def _rewrite(
-    rewrite: Rewrite[Any], step: Step, program: Program, permissions: Permissions
+    rewrite: Rewrite[Any],
+    step: Step,
+    program: Program,
+    permissions: Permissions,
+    refused: dict[str, str],
 ) -> Draft:
     """Only an edit shows which nodes a match disturbs, so a forbidden one starts the pass over."""
-    refused: dict[str, str] = {}
     while True:
         try:
             rewrite.run(draft := Draft(program, permissions, refused))

@@ -16,13 +16,12 @@ from et_passkit.contracts.spec import resolve
 from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, values
 from et_passkit.engine.comparison import Difference
-from et_passkit.engine.ops import written_as
 from et_passkit.engine.program import Program
-from et_passkit.engine.provenance import locate
 from et_passkit.planning.pipeline import Pipeline
-from et_passkit.reporting.records import PassRecord, Remark, Verdict
-from et_passkit.running.applying import apply, context_of
+from et_passkit.reporting.records import PassRecord, Verdict
+from et_passkit.running.applying import Applied, apply, context_of
 from et_passkit.running.reproducer import Reproducer
+from et_passkit.running.weighing import Weigher
 from et_passkit.verification.change import Change
 from et_passkit.verification.codes import check_on_codes
 from et_passkit.verification.comparison import Mismatch
@@ -64,7 +63,7 @@ class Runner:
         self._program = program
         self._inputs = inputs
         self._backend = backend
-        self._costs: dict[Program, float] = {}
+        self._weigher = Weigher(backend.cost) if backend and backend.cost else None
         self.modified: bool | None = None
 
     def run(self, steps: Sequence[Step]) -> Program:
@@ -107,7 +106,7 @@ class Runner:
         record = PassRecord(step.name, step.owner, step.stage, before.scope, Verdict("unchanged"))
         started = time.perf_counter()
         try:
-            applied = apply(step, before, self._pipeline.catalog.steps)
+            applied, figures = self._apply(step)
         except Exception as cause:
             return self._fail(step, record, PassError, f"failed: {describe(cause)}", cause)
         self.modified = applied.modified
@@ -115,10 +114,6 @@ class Runner:
 
         if applied.program is not before:
             difference = Difference.between(before, applied.program)
-            pays, figures = self._weigh(step, difference)
-            record = replace(record, seconds=time.perf_counter() - started)
-            if not pays:
-                return self._tell(_declined(record, difference, figures))
             record = with_difference(record, difference, applied.rewrites)
             declared = {key: getattr(step.spec, key) for key in ("approximates", "assumes_finite")}
             record = replace(record, **declared)
@@ -131,24 +126,16 @@ class Runner:
             verdict = replace(verdict, detail="; ".join(filter(None, (verdict.detail, figures))))
             record = replace(record, verdict=verdict, verify_seconds=time.perf_counter() - started)
             self._program = applied.program
-        return self._tell(record)
-
-    def _tell(self, record: PassRecord) -> None:
         for observer in self._settings.observers:
             observer.after_pass(record)
+        return None
 
-    def _weigh(self, step: Step, difference: Difference) -> tuple[bool, str]:
-        """Whether a change is worth keeping, and the vendor's figures if they decided that."""
-        cost = self._backend.cost if self._backend and step.spec.tunable else None
-        if cost is None:
-            return True, ""
-        try:
-            for program in {difference.before, difference.after} - self._costs.keys():
-                self._costs[program] = cost(program.source)
-        except Exception as error:  # The pass is for speed alone, so the model can do without it.
-            return False, f"the vendor's compiler gives no estimate ({describe(error)})"
-        old, new = self._costs[difference.before], self._costs[difference.after]
-        return new < old, f"the vendor's estimate goes from {old:,.0f} to {new:,.0f}"
+    def _apply(self, step: Step) -> tuple[Applied, str]:
+        """With the vendor's figures, if they decided what is kept."""
+        attempt = functools.partial(apply, step, self._program, self._pipeline.catalog.steps)
+        if self._weigher and step.spec.tunable:
+            return self._weigher.best(self._program, attempt)
+        return attempt(), ""
 
     def _verify(self, step: Step, difference: Difference) -> Verdict:
         if not self._settings.verify:
@@ -194,9 +181,3 @@ class Runner:
         except Exception as trouble:  # The pass's failure matters more than ours.
             note = f"No reproducer could be written ({describe(trouble)})."
         error.args = (f"{error} {note}",)
-
-
-def _declined(record: PassRecord, difference: Difference, reason: str) -> PassRecord:
-    node = next(n for n in (*difference.removed(), *difference.before.nodes()) if n.args)
-    remark = Remark(node.name, written_as(node), f"left as it was: {reason}", locate(node))
-    return replace(record, remarks=(*record.remarks, remark))

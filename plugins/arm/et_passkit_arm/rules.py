@@ -179,10 +179,16 @@ def tosa_passes(context: Context) -> list[PassSpec]:
             "Let a convolution or a pool pad each side by its own amount",
         ),
         rule(
+            "arm.prune_channels",
+            f"{package}.prune_channels:PruneChannels",
+            "Drop channels that are constant for every input, or that no weight reads",
+            after=["arm.pad_in_window"],
+        ),
+        rule(
             "arm.fit_kernels",
             respelling("FitKernels"),
             "Drop a kernel's outer zeros, or add some in place of a crop",
-            after=["arm.pad_in_window"],
+            after=["arm.prune_channels"],
         ),
         rule(
             "arm.fill_depthwise",

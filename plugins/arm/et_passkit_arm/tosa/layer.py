@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.engine import Editor, Program, is_static, only_user, op_name, operand, shape, value
+from et_passkit.engine import Editor, Program, is_static, only_user, op_name, operand, shape
 from et_passkit_arm.tosa import nodes
 
 _ACTIVATIONS = ("tosa.CLAMP", "tosa.TABLE")
@@ -84,12 +83,10 @@ class Site:
         source, rescale = operand(node), only_user(node)
         if rescale is None or op_name(rescale) != "tosa.RESCALE" or program.in_branch(node):
             return None
-        if value(source).dtype != torch.int8 or not is_static(*shape(source), *shape(node)):
+        if not nodes.is_int8_layer(node, program):
             return None
-        weight, bias = program.constant(args[1]), program.constant(args[2])
-        if weight is None or bias is None or not _is_symmetric(node):
-            return None
-        pad, is_depthwise = list(args[4]), op_name(node) == "tosa.DEPTHWISE_CONV2D"
+        weight, bias = nodes.parameters(node, program)
+        pad, is_depthwise = list(args[4]), op_name(node) == nodes.DEPTHWISE
         if _is_crop(source, pad):
             whole = operand(source)
             for axis in (1, 2):
@@ -100,9 +97,9 @@ class Site:
             tail.append(user)
         if is_depthwise:
             weight = weight.flatten(2).permute(2, 0, 1)[..., None]
-        scales: Any = rescale.args[2]
+        scales = nodes.scales_of(rescale)
         layer = Layer(
-            *(shape(source), weight, bias.expand(len(weight))),
+            *(shape(source), weight, bias),
             scales=tuple(scales) * (len(weight) // len(scales)),
             stride=tuple(args[3]),
             pad=tuple(pad),
@@ -122,23 +119,12 @@ class Site:
         if layer.bias is not self.layer.bias:
             bias = edit.constant(layer.bias, "bias", sources=())
         result = nodes.call(edit, layer.operator, image, weight, bias, *layer.settings)
-        qparams = old.meta["input_qparams"]
-        edit.annotate(result, "input_qparams", {0: qparams[0], 1: symmetric(qparams[1])})
+        nodes.quantized_like(edit, result, old)
         edit = edit.before(self.tail[-1])
         for node in self.tail:
             scales = {2: list(layer.scales)} if node is self.tail[0] else {}
             result = nodes.call_again(edit, node, {0: result, **scales})
         edit.replace(self.tail[-1], nodes.reshaped(edit, result, shape(self.tail[-1])))
-
-
-def symmetric(qparams: Any) -> Any:
-    """The serialiser reads only the zero point, which must not count the old channels."""
-    return qparams._replace(scale=1.0, zp=0, per_channel=False)
-
-
-def _is_symmetric(convolution: Node) -> bool:
-    qparams = (convolution.meta.get("input_qparams") or {}).get(1)
-    return qparams is not None and not torch.tensor(qparams.zp).any()
 
 
 def _is_crop(node: Node, pad: list[int]) -> bool:

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import executorch.backends.arm.tosa.dialect  # noqa: F401  It registers the operators.
+import torch
 from executorch.backends.arm.tosa.mapping import TosaSpecialDtype
 from executorch.exir.dialects._ops import ops
+from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.engine import Editor, operand, shape
+from et_passkit.engine import Editor, Program, is_static, operand, shape, value
 
-CONVOLUTIONS = ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D")
+CONVOLUTIONS = DENSE, DEPTHWISE = ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D")
 _SPECIAL_DTYPE = TosaSpecialDtype.meta_key()
 _SERIALISED = ("input_qparams", "output_qparams", _SPECIAL_DTYPE)
 
@@ -63,3 +65,43 @@ def input_zero_point(convolution: Node) -> int:
     """The serialiser reads it from an annotation. A float convolution has none."""
     qparams = (convolution.meta.get("input_qparams") or {}).get(0)
     return qparams.zp if qparams else 0
+
+
+def scales_of(rescale: Node) -> list[float]:
+    """One for all channels, or one for each."""
+    scales: Any = rescale.args[2]
+    return list(scales)
+
+
+def is_int8_layer(convolution: Node, program: Program) -> bool:
+    """With static sizes, and stored weights that are symmetric."""
+    source, qparams = operand(convolution), (convolution.meta.get("input_qparams") or {}).get(1)
+    return (
+        value(source).dtype == torch.int8
+        and is_static(*shape(source), *shape(convolution))
+        and all(program.constant(operand(convolution, k)) is not None for k in (1, 2))
+        and qparams is not None
+        and not torch.tensor(qparams.zp).any()
+    )
+
+
+def parameters(layer: Node, program: Program) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of a node that `is_int8_layer`."""
+    weight, bias = (program.constant(operand(layer, k)) for k in (1, 2))
+    assert weight is not None and bias is not None
+    return weight, bias.expand(shape(layer)[-1])
+
+
+def with_parameters(edit: Editor, layer: Node, source: Node, weight: Tensor, bias: Tensor) -> Node:
+    stored = (
+        edit.constant(x, name, sources=()) for x, name in ((weight, "weight"), (bias, "bias"))
+    )
+    return quantized_like(edit, call_again(edit, layer, dict(enumerate((source, *stored)))), layer)
+
+
+def quantized_like(edit: Editor, new: Node, old: Node) -> Node:
+    """Of a weight, the serialiser reads only the zero point, which must not count old channels."""
+    codes, weight = (old.meta["input_qparams"][k] for k in (0, 1))
+    symmetric = weight._replace(scale=1.0, zp=0, per_channel=False)
+    edit.annotate(new, "input_qparams", {0: codes, 1: symmetric})
+    return new

@@ -68,7 +68,7 @@ class PaddedWindow:
         args: Any = self.window.args
         if op_name(self.window) == _POOL:
             return args[1], args[2]
-        first = 0 if op_name(self.window) == "tosa.DEPTHWISE_CONV2D" else 1
+        first = 0 if op_name(self.window) == nodes.DEPTHWISE else 1
         kernel = shape(args[1])[first : first + 2]
         return [(k - 1) * d + 1 for k, d in zip(kernel, args[5], strict=True)], args[3]
 

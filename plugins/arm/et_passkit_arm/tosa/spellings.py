@@ -95,7 +95,7 @@ class PackColumns(Respelling):
     """Neighbouring pixels as the channels of one, which fills more of the multipliers."""
 
     def spellings(self, layer: Layer) -> Iterator[Layer]:
-        if layer.is_depthwise or layer.dilation[1] != 1:
+        if (layer.is_depthwise and layer.image[3] > 1) or layer.dilation[1] != 1:
             return
         for pack in (2, 3, 4):
             outputs = pack // math.gcd(pack, layer.stride[1])
@@ -138,6 +138,7 @@ def _packed(layer: Layer, pack: int, outputs: int) -> Layer:
         scales=layer.scales * outputs,
         stride=(layer.stride[0], stride),
         pad=(*layer.pad[:2], left, right),
+        is_depthwise=False,
     )
 
 
