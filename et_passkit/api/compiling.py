@@ -19,6 +19,7 @@ from et_passkit.api.plan import Plan, for_presets, pipeline_of
 from et_passkit.api.toolchains import toolchain_of
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import EDGE_STAGES
+from et_passkit.contracts.step import Step
 from et_passkit.engine import forks
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
@@ -26,8 +27,9 @@ from et_passkit.planning.pipeline import Pipeline, Settings
 from et_passkit.quantization.calibration import Call
 from et_passkit.quantization.pt2e import Quantized, quantize
 from et_passkit.quantization.scheme import Scheme
+from et_passkit.quantization.sharing import SHARE_SCALES, Shared
 from et_passkit.quantization.unrounded import rounding_only_at
-from et_passkit.reporting.records import Remark
+from et_passkit.reporting.records import PassRecord, Remark, Verdict
 from et_passkit.running import stages
 from et_passkit.running.audit import auditing
 from et_passkit.running.seams import seams_open
@@ -78,9 +80,13 @@ class Compiler:
             compiled = rewritten = self.plan.pre_quant(model, flat)
             unfolded, typical = None, example
             if quantizer is not None:
+                sharing = next((s for s in pipeline.steps if s.name == SHARE_SCALES), None)
                 found = quantize(
-                    rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme
+                    *(rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme),
+                    sharing=sharing.build(None) if sharing else None,
                 )
+                if sharing:
+                    _report(sharing, found.shared, pipeline)
                 compiled, unfolded, typical = found.program, found.unfolded, found.first_batch
             with self.toolchain.refusals(refusals := Refusals()):
                 edge, around = self._to_backend(pipeline, compiled, flat, partitioner)
@@ -155,6 +161,15 @@ class Compiler:
             )
         remember_toolchains(edge.exported_program(), [self.toolchain])
         return edge, passes.snapshots
+
+
+def _report(step: Step, shared: Shared, pipeline: Pipeline) -> None:
+    verdict = Verdict("verified" if shared.weights else "unchanged", shared.figures)
+    record = PassRecord(step.name, step.owner, step.stage, "program", verdict)
+    record = replace(record, rewrites=len(shared.weights), remarks=shared.remarks)
+    for observer in () if record.is_idle else pipeline.settings.observers:
+        observer.before_pass(step)
+        observer.after_pass(record)
 
 
 def _copy(program: ExportedProgram) -> ExportedProgram:

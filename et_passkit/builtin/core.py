@@ -70,6 +70,13 @@ FOLD_LAYER_NORM_AFFINE = PassSpec(
     default=False,
     tunable=True,
 )
+SHARE_WEIGHT_SCALES = PassSpec(
+    "core.share_weight_scales",
+    "et_passkit.quantization.sharing:ShareWeightScales",
+    summary="Give a weight that the chip waits for one scale, where calibration shows no harm",
+    default=False,
+    options={"max_rows": 256},
+)
 
 _MASK_LEAK = 1e-3  # The share of attention's weight that hidden scores may take.
 
@@ -175,6 +182,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
         SPLIT_LINEAR,
         HOIST_SLICES,
         FOLD_LAYER_NORM_AFFINE,
+        SHARE_WEIGHT_SCALES,
         *LEGALISING,
     ]
 

@@ -33,6 +33,7 @@ def declare_target(context: Context) -> Target:
             ),
         ],
         wide_preset="float",
+        seams=["edge"],
     )
 
 

@@ -123,7 +123,10 @@ class Program:
         for part in expression:
             if part.op == "call_function":
                 args, kwargs = map_arg((part.args, part.kwargs), known.__getitem__)
-                known[part] = part.target(*args, **kwargs)  # type: ignore[operator]
+                try:
+                    known[part] = part.target(*args, **kwargs)  # type: ignore[operator]
+                except NotImplementedError:  # A backend's dialect has only shape functions.
+                    return None
             elif is_real(stored := self.stored(part)):
                 known[part] = internals.copy_on_write(stored.detach())
             else:

@@ -17,6 +17,8 @@ _LARGEST_CAPACITY = 2**30  # The solver counts in 32 bits.
 class Cut:
     """Costs are a pair: bytes, and tie-breakers that only decide between equal numbers of bytes."""
 
+    OFF, ON = OFF, ON
+
     def __init__(self) -> None:
         self._count = 2
         self._costs: list[tuple[int, int, int, int]] = []

@@ -22,6 +22,7 @@ from et_passkit.quantization.calibration import Call, calibration_calls, copied
 from et_passkit.quantization.masks import MarkedMasks
 from et_passkit.quantization.refining import leave_headroom, refined_weights
 from et_passkit.quantization.scheme import Scheme
+from et_passkit.quantization.sharing import Shared, ShareWeightScales
 from et_passkit.quantization.weights import weights_of
 
 _MOST_KEPT = 64  # Calibration batches, for rounding weights. The others may stream by.
@@ -34,11 +35,13 @@ class Quantized:
     Attributes:
         unfolded: The same graph with its float weights, each behind a quantize of its own.
         first_batch: The first that it was calibrated on.
+        shared: What ``core.share_weight_scales`` did.
     """
 
     program: ExportedProgram
     unfolded: Program
     first_batch: Call
+    shared: Shared
 
 
 def quantize(
@@ -48,6 +51,7 @@ def quantize(
     calibration: Iterable[Any] | None,
     dynamic_shapes: Any,
     scheme: Scheme | None = None,
+    sharing: ShareWeightScales | None = None,
 ) -> Quantized:
     """``scheme`` is what the quantizer was made from, unless it is the user's."""
     source = Program(program)
@@ -56,12 +60,17 @@ def quantize(
     calls, kept = calibration_calls(program, example, calibration), list[Call]()
     is_refined = scheme is not None and not scheme.is_vendors_own
     observed, first_batch = observe(
-        program, quantizer, _keeping(calls, kept) if is_refined else calls
+        program, quantizer, _keeping(calls, kept) if is_refined or sharing else calls
     )
     if is_refined:
         leave_headroom(observed)
     converted = convert_pt2e(observed, fold_quantize=False)
     rounded = refined_weights(Program(converted), scheme, kept) if scheme else {}
+    shared = Shared()
+    if scheme and sharing:
+        plain = [w for w in weights_of(Program(converted)) if w.name not in rounded]
+        shared = sharing.choose(Program(converted), plain, kept)
+    rounded.update(shared.weights)
     changed = [w for w in weights_of(Program(converted)) if w.name in rounded] if rounded else []
     for weight in changed:
         weight.set_steps(rounded[weight.name].steps)
@@ -75,7 +84,7 @@ def quantize(
     if dynamic_shapes is None:
         dynamic_shapes = dynamic_shapes_of(source, pytree.tree_leaves(example))
     exported = torch.export.export(converted, *example, dynamic_shapes=dynamic_shapes)
-    return Quantized(exported, unfolded, first_batch)
+    return Quantized(exported, unfolded, first_batch, shared)
 
 
 def observe(

@@ -28,7 +28,7 @@ class Rounded:
         return self.codes * self.steps.view(-1, *[1] * (self.codes.dim() - 1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weight:
     """The stored weight of one linear layer or convolution, with a scale for each output channel.
 

@@ -31,7 +31,8 @@ def declare_target(context: Context) -> Target:
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
     if _is_other_tosa_backend(context):
         return rules.CLEANUPS
-    return rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
+    passes = rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
+    return passes | (rules.FOR_SLOW_WEIGHTS if _has_slow_weights(context) else {})
 
 
 @hookimpl
@@ -80,6 +81,7 @@ def annotate_layout(context: Context) -> list[PassSpec]:
             scopes=["program"],
             changes_interface=True,
         ),
+        rules.cut_transposes(context),
     ]
 
 
@@ -90,6 +92,14 @@ def _chip_of(partitioner: Any) -> str | None:
 def _has_u55_limits(context: Context) -> bool:
     """With the chip unknown, the result must suit them all."""
     return "u85" not in (context.chip or "")
+
+
+def _has_slow_weights(context: Context) -> bool:
+    """Whether they lie in flash or DRAM. By default, only the U85 has them in SRAM."""
+    flags = getattr(getattr(context.partitioner, "compile_spec", None), "compiler_flags", None)
+    if flags:
+        return not any("Sram_Only" in flag for flag in flags)
+    return context.chip is not None and "u85" not in context.chip
 
 
 def _is_other_tosa_backend(context: Context) -> bool:

@@ -14,5 +14,5 @@ CHANNELS_PER_STEP, TAPS_PER_STEP = 8, 4
 cycle count in Vela's ``npu_performance.py``."""
 FEW_CHANNELS = CHANNELS_PER_STEP // 2
 """An image of up to this depth, such as RGB or RGBA, leaves half of those multipliers idle."""
-MAX_SIDE = 2**16
-"""The longest axis of a feature map, from Vela's SUPPORTED_OPS.md."""
+MAX_SIDE = 65535
+"""The longest axis of a feature map, from Vela's ``tflite_supported_operators.py``."""

@@ -10,6 +10,7 @@ from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
 
 FAMILIES = ("u55", "u65", "u85")
 SEAMS = EDGE, TOSA = "edge", "tosa"
+_TOSA = "et_passkit_arm.tosa"
 CLEANUPS: dict[str, dict[str, Any]] = {
     "core.remove_redundant_ops": {"backend_chooses_layout": True},
     "core.fold_batch_norm": {},
@@ -26,6 +27,7 @@ SPEED_FOLDS: dict[str, dict[str, Any]] = {
     "core.hoist_slices": {},
     "core.fold_layer_norm_affine": {},
 }
+FOR_SLOW_WEIGHTS: dict[str, dict[str, Any]] = {"core.share_weight_scales": {}}
 WIDE_PASSES = [
     PassSpec(
         "arm.wide_layer_norm",
@@ -158,62 +160,57 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
     ]
 
 
-def tosa_passes(context: Context) -> list[PassSpec]:
-    """For the backend's last graph. Each is kept only where Vela's estimate of the whole falls."""
-    chip, package = context.chip or "", "et_passkit_arm.tosa"
+def _in_backend(name: str, factory: Any, summary: str, is_on: bool, **fields: Any) -> PassSpec:
+    """For the backend's last graph. It is kept only where Vela's estimate of the whole falls."""
+    return PassSpec(
+        f"arm.{name}", factory, summary=summary, default=is_on, tunable=True, seam=TOSA, **fields
+    )
 
-    def rule(name: str, factory: Any, summary: str, is_on: bool = True, **fields: Any) -> PassSpec:
-        on = is_on and any(family in chip for family in FAMILIES)
-        return PassSpec(
-            name, factory, summary=summary, default=on, tunable=True, seam=TOSA, **fields
-        )
+
+def tosa_passes(context: Context) -> list[PassSpec]:
+    """In the order in which they run."""
 
     def respelling(kind: str) -> Any:
-        build, found = "et_passkit_arm.toolchain:with_estimator", f"{package}.spellings:{kind}"
+        build, found = "et_passkit_arm.toolchain:with_estimator", f"{_TOSA}.spellings:{kind}"
         return lambda: pkgutil.resolve_name(build)(pkgutil.resolve_name(found), context)
 
-    return [
-        rule(
-            "arm.pad_in_window",
-            f"{package}.pad_in_window:PadInWindow",
+    exact = {
+        "pad_in_window": (
+            f"{_TOSA}.pad_in_window:PadInWindow",
             "Let a convolution or a pool pad each side by its own amount",
         ),
-        rule(
-            "arm.prune_channels",
-            f"{package}.prune_channels:PruneChannels",
+        "prune_channels": (
+            f"{_TOSA}.prune_channels:PruneChannels",
             "Drop channels that are constant for every input, or that no weight reads",
-            after=["arm.pad_in_window"],
         ),
-        rule(
-            "arm.fit_kernels",
+        "fit_kernels": (
             respelling("FitKernels"),
             "Drop a kernel's outer zeros, or add some in place of a crop",
-            after=["arm.prune_channels"],
         ),
-        rule(
-            "arm.fill_depthwise",
+        "fill_depthwise": (
             respelling("FillDepthwise"),
             "Run a depthwise convolution of few channels as a dense one",
-            after=["arm.fit_kernels"],
         ),
-        rule(
-            "arm.pack_columns",
+        "pack_columns": (
             respelling("PackColumns"),
             "Convolve neighbouring pixels as the channels of one",
-            after=["arm.pad_in_window", "arm.fill_depthwise"],
         ),
-        rule(
-            "arm.reflow_pixels",
-            respelling("ReflowPixels"),
-            "Give a 1x1 convolution its pixels in rows that fill the chip's blocks",
-            after=["arm.pack_columns"],
-        ),
-        rule(
-            "arm.add_by_convolution",
-            f"{package}.add_by_convolution:AddByConvolution",
-            "Add two images with a depthwise convolution",
-            is_on="u85" not in chip,  # It adds in the convolution before, at little cost.
-            after=["arm.reflow_pixels"],
-            approximates=1 / 255,
-        ),
-    ]
+    }
+    specs: list[PassSpec] = []
+    for name, (factory, summary) in exact.items():
+        earlier = [spec.name for spec in specs]
+        specs.append(_in_backend(name, factory, summary, _is_ethos_u(context), after=earlier))
+    return specs
+
+
+def cut_transposes(context: Context) -> PassSpec:
+    return _in_backend(
+        "cut_transposes",
+        f"{_TOSA}.cut_transposes:CutTransposes",
+        "Put the backend's transposes where they move the fewest bytes",
+        _is_ethos_u(context),
+    )
+
+
+def _is_ethos_u(context: Context) -> bool:
+    return any(family in (context.chip or "") for family in FAMILIES)

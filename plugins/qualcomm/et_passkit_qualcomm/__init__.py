@@ -123,6 +123,7 @@ def declare_target(context: Context) -> Target:
         missing=_missing,
         presets=PRESETS,
         wide_preset="a16w8",
+        seams=["edge"],
     )
 
 

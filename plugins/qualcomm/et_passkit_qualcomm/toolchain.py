@@ -15,7 +15,10 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm._passes.qnn_pass_manager import (
+    QnnPassManager,
+    get_qnn_pass_manager_cls,
+)
 from executorch.backends.qualcomm.partition import qnn_partitioner
 from executorch.backends.qualcomm.partition.qnn_partitioner import (
     QnnOperatorSupport,
@@ -30,8 +33,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.pass_manager import PassManager
 
-from et_passkit import Auditor, Estimate, PasskitError, Toolchain
-from et_passkit_qualcomm import audit
+from et_passkit import Auditor, Estimate, PasskitError, Seams, Toolchain
+from et_passkit_qualcomm import audit, dialect
 from et_passkit_qualcomm.compile_specs import with_info_log
 from et_passkit_qualcomm.presets import INT8, MixedQuantizer, is_float_among_quantized
 from et_passkit_qualcomm.refusals import reason_for
@@ -131,6 +134,13 @@ class Htp(Toolchain):
             return is_supported
 
         return self.intercept(QnnOperatorSupport, "is_node_supported", listen)
+
+    def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
+        def at_start(run: Callable[..., Any], manager: Any, program: Any, **options: Any) -> Any:
+            seams.run("edge", program, kernel=dialect.kernel)
+            return run(manager, program, **options)
+
+        return self.intercept(QnnPassManager, "transform_for_preprocess_pipeline", at_start)
 
     def audit(self, auditor: Auditor) -> None:
         audit.show_passes(auditor)

@@ -48,7 +48,8 @@ class Estimator:
             graph = TOSABackend.preprocess(program, specs)
         compiled = self._compile(graph.processed_bytes)
         limit = getattr(self._spec, "max_scratch_size", None) or math.inf
-        return compiled.perf_report.totalCycles if compiled.scratch.size <= limit else math.inf
+        fits = compiled.scratch.size <= limit and not compiled.perf_report.cpuOps
+        return compiled.perf_report.totalCycles if fits else math.inf
 
     def of_layer(self, layer: Layer) -> float:
         """Layers of one shape count as the first of them, though weights compress differently."""

@@ -104,21 +104,6 @@ class PackColumns(Respelling):
                 yield _packed(layer, pack, outputs)
 
 
-class ReflowPixels(Respelling):
-    """The chip computes blocks of pixels. A 1x1 layer can take its own in rows that fill them."""
-
-    def spellings(self, layer: Layer) -> Iterator[Layer]:
-        batch, height, width, channels = layer.image
-        is_pointwise = layer.kernel == layer.stride == (1, 1) and not any(layer.pad)
-        if not is_pointwise or (batch == 1 and height % 2 == 0 and width % 2 == 0):
-            return
-        pixels = batch * height * width
-        for rows in (1, 2):
-            image = 1, rows, pixels // rows, channels
-            if pixels % rows == 0 and image != layer.image:
-                yield replace(layer, image=image)
-
-
 def _packed(layer: Layer, pack: int, outputs: int) -> Layer:
     """``pack`` columns become one, and so do ``outputs`` columns of the result."""
     batch, height, width, channels = layer.image
