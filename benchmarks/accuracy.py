@@ -35,10 +35,10 @@ def _timed(model: Any, inputs: Any, target: str, **options: Any) -> tuple[Any, f
 def check() -> None:
     """The check that runs unasked, as a share of the lowering before it."""
     rows = []
-    for name in zoo.ZOO:
+    for name in zoo.QUICK:
         row = [name]
         for target in (TARGETS[0], *TARGETS[2:]):
-            _, lowering, checking = _timed(*zoo.build(*zoo.ZOO[name]), target, quantizer="int8")
+            _, lowering, checking = _timed(*zoo.build(*zoo.QUICK[name]), target, quantizer="int8")
             row.append(f"{checking:.1f} s, {checking / lowering:+.0%}")
         rows.append(row)
     print(format_table(("model", TARGETS[0], *TARGETS[2:]), rows))
@@ -92,11 +92,11 @@ def audit() -> None:
     for target in TARGETS:
         verdicts, doubts, seconds = Counter[str](), Counter[str](), 0.0
         started = time.perf_counter()
-        for name in zoo.ZOO:
+        for name in zoo.QUICK:
             plan = et_passkit.plan(target, audit=True, on_failure="rollback")
             with silenced():
                 et_passkit.lower(
-                    *zoo.build(*zoo.ZOO[name]), plan, quantizer="int8", validation=False
+                    *zoo.build(*zoo.QUICK[name]), plan, quantizer="int8", validation=False
                 )
             for record in (record for record in plan.report.passes if record.is_audited):
                 verdicts[status := record.verdict.status] += 1

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
+from executorch.backends.arm.ethosu import EthosUCompileSpec
 from matplotlib.figure import Figure
 
 from benchmarks.zoo import ZOO, build
@@ -34,6 +35,11 @@ class Result:
 
 Pairs = dict[str, tuple[Result, Result]]
 """Stock and ours, by model."""
+
+
+def titled(chip: str) -> str:
+    """With the memory mode, since ratios differ from one to another."""
+    return f"{chip}, {EthosUCompileSpec(chip).compiler_flags[-1].removeprefix('--memory-mode=')}"
 
 
 def run(name: str, chip: str, stock: bool) -> Result:
@@ -98,7 +104,12 @@ def draw(results: dict[str, Pairs], file: Path) -> None:
         panel.barh(names, 1, color="#e3e6ea", height=0.7)
         bars = panel.barh(names, values, color=["#2b7bba"] * len(pairs) + ["#12395b"], height=0.7)
         panel.bar_label(bars, fmt="%.2f", padding=3)
-        panel.set(title=chip, xlim=(0, 1.12), xticks=[0, 0.5, 1], xticklabels=["0", "0.5", "stock"])
+        panel.set(
+            title=titled(chip),
+            xlim=(0, 1.12),
+            xticks=[0, 0.5, 1],
+            xticklabels=["0", "0.5", "stock"],
+        )
         panel.tick_params(left=False)
         panel.spines[["top", "right", "left"]].set_visible(False)
     panels[0].invert_yaxis()
@@ -121,7 +132,9 @@ def main() -> None:
             print(f"Lowering {name} for {chip}", file=sys.stderr)
             stock, ours = (remembered(args.resume, name, chip, flag) for flag in (True, False))
             pairs[name] = stock, ours
-        print(f"\n{chip}, stock -> et-passkit. Cycles are Vela's estimates.\n{table(pairs)}\n")
+        print(
+            f"\n{titled(chip)}, stock -> et-passkit. Cycles are Vela's estimates.\n{table(pairs)}\n"
+        )
     full = (args.models, args.chips) == (list(ZOO), list(CHIPS))
     if chart := args.chart or (full and CHART):
         draw(results, chart)

@@ -44,7 +44,7 @@ def _moving(program: Program) -> list[Node]:
 
 def traffic() -> None:
     rows: list[list[Any]] = []
-    for name in zoo.ZOO:
+    for name in zoo.QUICK:
         clean = et_passkit.plan("arm", only=["core.remove_redundant_ops"], verify=False)
         program = clean.preprocess(zoo_edge(name).exported_program())
         stored = et_passkit.plan("arm", only=[NAME]).preprocess(program)
@@ -87,7 +87,7 @@ def speed() -> None:
 
 def channels_last_io() -> None:
     for chip in ("ethos-u55-128", "ethos-u85-256"):
-        model = zoo.build(*zoo.ZOO["squeeze_excite"])
+        model = zoo.build(*zoo.QUICK["squeeze_excite"])
         stock, ours = (
             et_passkit.measure(*model, f"arm:{chip}", quantizer="int8", only=only)[1].estimate or 0
             for only in ([], ["arm.channels_last_io"])

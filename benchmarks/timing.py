@@ -42,7 +42,7 @@ def milliseconds(
 
 
 def zoo_edge(name: str) -> Any:
-    return to_edge(torch.export.export(*zoo.build(*zoo.ZOO[name])))
+    return to_edge(torch.export.export(*zoo.build(*zoo.QUICK[name])))
 
 
 class _Block(torch.nn.Module):

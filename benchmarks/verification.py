@@ -23,10 +23,10 @@ TARGETS = ("xnnpack", "arm:ethos-u55-128", "arm:ethos-u85-256", "samsung", "qual
 def cost() -> None:
     """Verification's share is read from the report, so both figures come from one lowering."""
     rows = []
-    for name in zoo.ZOO:
+    for name in zoo.QUICK:
         row = [name]
         for target, quantizer in (("xnnpack", None), ("arm:ethos-u55-128", "int8")):
-            plan, model = et_passkit.plan(target), zoo.build(*zoo.ZOO[name])
+            plan, model = et_passkit.plan(target), zoo.build(*zoo.QUICK[name])
             started = time.perf_counter()
             et_passkit.lower(*model, plan, quantizer=quantizer, validation=False)
             whole = time.perf_counter() - started
@@ -76,8 +76,8 @@ def alarms() -> None:
     """A false alarm would end this with an error. `cost` covers int8."""
     for dtype in (torch.float32, torch.float16):
         found = Counter[str]()
-        for name in zoo.ZOO:
-            model, (x,) = zoo.build(*zoo.ZOO[name])
+        for name in zoo.QUICK:
+            model, (x,) = zoo.build(*zoo.QUICK[name])
             found += _verdicts(model.to(dtype), (x.to(dtype),))
         print(f"The zoo in {dtype}: {dict(found)}", flush=True)
 

@@ -84,9 +84,9 @@ def squeeze_excite() -> nn.Module:
     )
 
 
-def vit() -> nn.Module:
+def vit(blocks: int = 6) -> nn.Module:
     return timm.models.VisionTransformer(
-        img_size=64, patch_size=8, embed_dim=64, depth=1, num_heads=4, num_classes=10
+        img_size=64, patch_size=8, embed_dim=64, depth=blocks, num_heads=4, num_classes=10
     )
 
 
@@ -108,6 +108,8 @@ ZOO: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "shufflenet": (lambda: torchvision.models.shufflenet_v2_x0_5(num_classes=10), IMAGE),
     "mobilenet_v2": (lambda: torchvision.models.mobilenet_v2(num_classes=10), IMAGE),
 }
+QUICK = ZOO | {"vit": (lambda: vit(blocks=1), IMAGE)}
+"""For checking and timing the host. Cycles need more blocks, since most of the last is dropped."""
 
 
 def build(make: Callable[[], nn.Module], shape: tuple[int, ...]) -> tuple[nn.Module, tuple[Tensor]]:

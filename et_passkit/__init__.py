@@ -29,7 +29,12 @@ from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRec
 if TYPE_CHECKING:
     from et_passkit.accuracy.simulation import Simulator
     from et_passkit.api.lowering import lower, measure, simulator
-    from et_passkit.api.partitioners import PassesMixin, WithPasses, to_edge_transform_and_lower
+    from et_passkit.api.partitioners import (
+        PassesMixin,
+        WithPasses,
+        open_seams,
+        to_edge_transform_and_lower,
+    )
     from et_passkit.api.recipes import add_to_recipe
     from et_passkit.api.replaying import replay, shrink
     from et_passkit.search.tuning import Trial, Tuning, tune
@@ -78,6 +83,7 @@ __all__ = [
     "hookimpl",
     "lower",
     "measure",
+    "open_seams",
     "plan",
     "replay",
     "shrink",
@@ -89,7 +95,7 @@ __all__ = [
 _LAZY = {
     "accuracy.simulation": ("Simulator",),
     "api.lowering": ("lower", "measure", "simulator"),
-    "api.partitioners": ("PassesMixin", "WithPasses", "to_edge_transform_and_lower"),
+    "api.partitioners": ("PassesMixin", "WithPasses", "open_seams", "to_edge_transform_and_lower"),
     "api.recipes": ("add_to_recipe",),
     "api.replaying": ("replay", "shrink"),
     "search.tuning": ("Trial", "Tuning", "tune"),

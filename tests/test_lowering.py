@@ -27,7 +27,7 @@ BATCH = ({0: Dim("batch", max=8)},)
 
 @pytest.mark.parametrize("name", ["mobilenet_v2", "vit"])
 def test_real_models_run_through_xnnpack(name):
-    model, inputs = zoo.build(*zoo.ZOO[name])
+    model, inputs = zoo.build(*zoo.QUICK[name])
     plan = et_passkit.plan("xnnpack")
     edge = et_passkit.lower(model, inputs, plan)
     assert "executorch_call_delegate" in operators(edge.exported_program())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from et_passkit.accuracy.simulation import remember_toolchains
 from et_passkit.api.plan import Plan, pipeline_of, plan
-from et_passkit.api.toolchains import as_pass_list, toolchain_for
+from et_passkit.api.toolchains import as_pass_list, toolchain_for, toolchain_of
 from et_passkit.contracts.errors import PasskitWarning
 from et_passkit.contracts.spec import CORE, EDGE_STAGES
 from et_passkit.planning.catalog import UnclaimedPartitionerError
@@ -104,6 +104,11 @@ class WithPasses(PassesMixin, _Forwarding):
 
 def own_plan(partitioner: object) -> Plan | None:
     return partitioner.passkit_plan if isinstance(partitioner, PassesMixin) else None
+
+
+def open_seams(plan: Plan) -> AbstractContextManager[None]:
+    """In it, the vendor's backend runs a plan's passes at its seams, whoever calls that backend."""
+    return seams_open(pipeline_of(plan), toolchain_of(plan))
 
 
 def to_edge_transform_and_lower(

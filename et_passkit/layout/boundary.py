@@ -12,6 +12,7 @@ from et_passkit.engine import (
     input_qparams,
     is_tensor,
     op_name,
+    operand,
     shape,
     users,
     value,
@@ -40,10 +41,7 @@ class ChannelsLastBoundary(GraphPass):
         returned = program.outputs()
         for position, target in enumerate(program.write_backs()):
             if target is None and _is_planar(node := returned[position]):
-                edit = draft.editor(output)
-                returned[position] = edit.requantize(
-                    _copy(edit, node, CHANNELS_LAST), input_qparams(node)
-                )
+                returned[position] = _converted_output(node, draft.editor(output))
                 draft.rewrites += 1
         output.args = (tuple(returned),)
         if program.exported and program.exported.example_inputs and draft.rewrites:
@@ -72,6 +70,15 @@ class ChannelsLastBoundary(GraphPass):
                 planar = edit.requantize(_copy(edit, source, logical(4)), input_qparams(source))
                 for reader in readers:
                     reader.replace_input_with(source, planar)
+
+
+def _converted_output(node: Node, edit: Editor) -> Node:
+    copy, source = _copy(edit, node, CHANNELS_LAST), node
+    while op_name(source) in ("quantize", "dequantize"):
+        source = operand(source)
+    if "custom" in source.meta:  # A partitioner takes only what its quantizer has marked there.
+        edit.annotate(copy, "custom", dict(source.meta["custom"]))
+    return edit.requantize(copy, input_qparams(node))
 
 
 def _is_planar(node: Node) -> bool:

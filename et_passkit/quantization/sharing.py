@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from et_passkit.accuracy.metrics import worst_db
 from et_passkit.engine import Draft, GraphPass, Program, only_user, operand
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import written_as
@@ -22,6 +22,7 @@ from et_passkit.quantization.weights import Rounded, Weight
 from et_passkit.reporting.records import Remark
 from et_passkit.verification.evaluator import CannotRun, Semantics
 from et_passkit.verification.interpreter import Eager
+from et_passkit.verification.noise import EXACT_DB, Noise
 
 SHARE_SCALES = "core.share_weight_scales"
 _MOST_RISE = 0.1  # Of the noise in one layer's rounded result.
@@ -109,7 +110,7 @@ def _within_loss(
     def sqnr_db(shared: Sequence[Weight]) -> float:
         values = {operand(w.layer, 1): _with_one_scale(w).values.to(w.values.dtype) for w in shared}
         semantics = Semantics().with_hook(lambda node, _, result: values.get(node, result))
-        return worst_db(exact, list(map(Eager(converted, semantics), batches)))
+        return _worst_db(exact, list(map(Eager(converted, semantics), batches)))
 
     before = sqnr_db(())
     while weights:
@@ -117,6 +118,16 @@ def _within_loss(
             return weights, f"on calibration batches, SQNR goes from {before:.1f} to {after:.1f} dB"
         weights = weights[: len(weights) // 2]
     return [], ""
+
+
+def _worst_db(expected: Sequence[Sequence[Any]], actual: Sequence[Sequence[Any]]) -> float:
+    """Of the float outputs, each over all batches."""
+    noises: dict[int, Noise] = defaultdict(Noise)
+    for batch in zip(expected, actual, strict=True):
+        for position, (exact, found) in enumerate(zip(*batch, strict=True)):
+            if isinstance(exact, Tensor) and exact.is_floating_point():
+                noises[position].add(exact, found)
+    return min((noise.sqnr_db for noise in noises.values()), default=EXACT_DB)
 
 
 def _would_shrink(weight: Weight) -> bool:
@@ -137,9 +148,9 @@ def _nearest(weight: Weight, steps: Tensor) -> Rounded:
 
 def _noise(layer: Node, operands: Mapping[Node, Any], errors: Tensor) -> float:
     """The power that errors in its weight leave in a layer's result."""
-    source, _, *rest = map_arg(layer.args, operands.__getitem__)
+    args: Any = map_arg(layer.args, operands.__getitem__)
     call: Any = layer.target
-    return float(call(source, errors.to(source.dtype), None, *rest[1:]).square().mean())
+    return float(call(args[0], errors.to(args[0].dtype), None, *args[3:]).square().mean())
 
 
 def _result_noise(layer: Node) -> float:

@@ -27,7 +27,10 @@ def kernel(node: Node, args: Any, kwargs: Any) -> Any:
     inputs, outputs = (node.meta.get(key) or {} for key in ("input_qparams", "output_qparams"))
     namespace, _, name = op_name(node).rpartition(".")
     if namespace == "tosa":
-        return _in_type_of(node, _tosa(name, args, kwargs, inputs))
+        found = _in_type_of(node, _tosa(name, args, kwargs, inputs))
+        return (
+            found.contiguous() if isinstance(found, torch.Tensor) else found
+        )  # TOSA has no strides.
     if not (inputs or outputs) or name in ("quantize", "dequantize") or _is_on_codes(node, args):
         return NotImplemented
     args = [_dequantized(item, inputs.get(position)) for position, item in enumerate(args)]

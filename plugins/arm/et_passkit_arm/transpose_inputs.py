@@ -48,10 +48,12 @@ class TransposeInputs(Rewrite[Convolution]):
         require(len(users(conv.input)) == 1, "the image is also used elsewhere")
 
     def replace(self, conv: Convolution, edit: Editor) -> None:
-        channels = shape(conv.input)[1]
-        one_hot = torch.eye(_RUN * channels).view(-1, _RUN, channels, 1)
-        weight = edit.constant(one_hot, "interleave", sources=())
+        weight = edit.constant(one_hot_kernel(shape(conv.input)[1]), "interleave", sources=())
         conv.replace(edit, input=edit.emit(_interleaved, conv.input, weight))
+
+
+def one_hot_kernel(planes: int) -> torch.Tensor:
+    return torch.eye(_RUN * planes).view(-1, _RUN, planes, 1)
 
 
 def _interleaved(image: torch.Tensor, one_hot: torch.Tensor) -> torch.Tensor:

@@ -123,9 +123,9 @@ def test_hard_graphs_are_right_with_no_needless_transpose(case, transposes):
     assert all(order == tuple(range(len(order))) for order in inputs + outputs)
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("name", zoo.QUICK)
 def test_the_zoo_runs_as_stored(name):
-    model, inputs = zoo.build(*zoo.ZOO[name])
+    model, inputs = zoo.build(*zoo.QUICK[name])
     edge = to_edge(torch.export.export(model, inputs)).exported_program()
     program = et_passkit.plan("arm", verify=False).preprocess(edge)
     assert_stored_run_agrees(model, program, inputs)
@@ -219,7 +219,7 @@ def test_channels_last_io_runs_on_the_runtime():
 @pytest.mark.main_version
 def test_ethos_u_ignores_the_annotation_and_rewards_channels_last_io():
     def cost(*only):
-        model, inputs = zoo.build(*zoo.ZOO["squeeze_excite"])
+        model, inputs = zoo.build(*zoo.QUICK["squeeze_excite"])
         return et_passkit.measure(model, inputs, "arm:ethos-u85-256", quantizer="int8", only=only)[
             1
         ]

@@ -53,7 +53,7 @@ def cheapest_orders(views: Views, free: Set[Node]) -> Orders:
     orders: Orders = {}
     is_settled = False
     while not is_settled:
-        is_settled, tried = True, set()
+        is_settled, tried = True, set[tuple[Node, Order]]()
         for seed in _seeds(views, free, orders):
             if seed in tried:
                 continue
