@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from executorch.backends.arm.ethosu import EthosUCompileSpec
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from matplotlib.figure import Figure
 
 from benchmarks.zoo import ZOO, build
@@ -37,9 +37,17 @@ Pairs = dict[str, tuple[Result, Result]]
 """Stock and ours, by model."""
 
 
-def titled(chip: str) -> str:
+def compile_spec(setting: str) -> EthosUCompileSpec:
+    """Of a chip, perhaps with a memory mode after a slash."""
+    chip, _, mode = setting.partition("/")
+    return EthosUCompileSpec(chip, memory_mode=mode or None)
+
+
+def titled(setting: str) -> str:
     """With the memory mode, since ratios differ from one to another."""
-    return f"{chip}, {EthosUCompileSpec(chip).compiler_flags[-1].removeprefix('--memory-mode=')}"
+    spec = compile_spec(setting)
+    (mode,) = (flag for flag in spec.compiler_flags if flag.startswith("--memory-mode"))
+    return f"{spec.target}, {mode.partition('=')[2]}"
 
 
 def run(name: str, chip: str, stock: bool) -> Result:
@@ -49,7 +57,7 @@ def run(name: str, chip: str, stock: bool) -> Result:
     calibration, tests = inputs[:CALIBRATION_INPUTS], inputs[CALIBRATION_INPUTS:]
     with silenced():
         _, cost = measure(
-            *(model, example, f"arm:{chip}"),
+            *(model, example, EthosUPartitioner(compile_spec(chip))),
             quantizer="int8",
             calibration=calibration,
             validation=tests,
@@ -63,7 +71,7 @@ def run(name: str, chip: str, stock: bool) -> Result:
 def remembered(folder: Path | None, name: str, chip: str, stock: bool) -> Result:
     if folder is None:
         return run(name, chip, stock)
-    file = folder / f"{name}.{chip}.{'stock' if stock else 'ours'}.json"
+    file = folder / f"{name}.{chip.replace('/', '.')}.{'stock' if stock else 'ours'}.json"
     if not file.exists():
         folder.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(asdict(run(name, chip, stock))))
@@ -121,7 +129,7 @@ def draw(results: dict[str, Pairs], file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=ZOO, default=list(ZOO))
-    parser.add_argument("--chips", nargs="+", default=list(CHIPS))
+    parser.add_argument("--chips", nargs="+", default=list(CHIPS), metavar="CHIP[/MEMORY_MODE]")
     parser.add_argument("--chart", type=Path, help="by default, a full run redraws the README's")
     parser.add_argument("--resume", type=Path, help="a folder that keeps finished measurements")
     args = parser.parse_args()

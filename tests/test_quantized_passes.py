@@ -264,7 +264,8 @@ def test_an_unrolled_layer_at_most_doubles_the_noise_of_arms_own():
 def test_no_default_pass_is_left_out():
     plans = map(et_passkit.plan, (U55, U85, "arm:ethos-u65-256", HTP, "samsung", "xnnpack"))
     default = {step.name for plan in plans for step in plan.steps if step.stage == "pre_quant"}
-    assert default == {name for name, *_ in CASES} | {*OUT_OF_FLOAT, "core.unroll_recurrent"}
+    apart = {*OUT_OF_FLOAT, "core.unroll_recurrent", "core.share_weight_scales"}
+    assert default == {name for name, *_ in CASES} | apart
 
 
 def test_a_pool_in_place_of_a_mean_is_caught():

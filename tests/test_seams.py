@@ -122,13 +122,21 @@ def test_the_drop_in_opens_its_partitioners_seams(model):
         ("post_quant_passes", "seam='tossa'", "does not have. Did you mean 'tosa'.*edge, tosa"),
         ("pre_quant_passes", "seam='edge'", "lies after quantization"),
         ("post_quant_passes", "seam='edge', after=['arm.pad_in_window']", "at the backend's seam"),
-        ("post_quant_passes", "seam='edge', before=['arm.sum_keepdim']", "before partitioning"),
+        ("post_quant_passes", "seam='edge', before=['arm.sum_keepdim']", "before any seam"),
     ],
 )
 def test_a_misplaced_pass_is_told_where_it_can_go(offer, hook, fields, message):
     offer("acme", **{hook: f"PassSpec('acme.one', 'a:b', targets=['arm'], {fields})"})
     with pytest.raises(PasskitError, match=message):
         et_passkit.plan(U55)
+
+
+def test_a_pass_for_delegates_keeps_its_place_and_its_annotations_to_itself(offer):
+    fields = "targets=['arm'], scopes=['delegate']"
+    specs = f"PassSpec('acme.one', 'a:b', {fields}, before=['arm.sum_keepdim']), "
+    offer("acme", post_quant_passes=f"{specs}PassSpec('acme.two', 'a:b', {fields}, meaning='a:c')")
+    inside = pipeline_of(et_passkit.plan(U55)).at_seam("edge")
+    assert [step.name for step in inside.steps] == ["acme.one"]
 
 
 class DoubleBySum(Rewrite):

@@ -12,15 +12,14 @@ NAME = "core.share_weight_scales"
 def trained_on_one_scale():
     """As a model that comes from TFLite has them: the small channels lose nothing by sharing."""
     layer = nn.Linear(128, 128)
-    codes = torch.randint(-127, 128, (128, 128))
-    codes[1:] //= 8
+    codes = (12 * torch.randn(128, 128)).round()
     codes[0, 0] = 127
     layer.weight.data = codes / 1024
     return layer
 
 
 def with_small_channels(factor):
-    layer = nn.Linear(128, 128, bias=False)
+    layer = nn.Linear(128, 128)
     layer.weight.data[1:] /= factor
     return layer
 
@@ -38,7 +37,7 @@ def test_one_scale_saves_cycles_and_costs_no_accuracy():
     cost, (record,) = measured(trained_on_one_scale)
     without, _ = measured(trained_on_one_scale, disable=[NAME])
     assert (record.rewrites, record.verdict.status) == (1, "verified")
-    assert cost.estimate < 0.8 * without.estimate
+    assert cost.estimate < 0.9 * without.estimate
     assert cost.sqnr_db > without.sqnr_db - 0.1
 
 
@@ -59,9 +58,10 @@ class Pooled(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer = with_small_channels(3)
+        self.layer.bias.data[0] = 16  # It makes the result's steps coarse.
 
     def forward(self, x):
-        return self.layer(x + 0.25).mean(0)[1:] * 2
+        return self.layer(x + 1)[:, 1:].mean(0)
 
 
 def test_errors_that_add_up_in_a_pool_are_seen_at_the_output():

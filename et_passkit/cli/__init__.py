@@ -1,5 +1,6 @@
 """The ``et-passkit`` command. Commands import what they need, so that listings need no torch."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -230,6 +231,7 @@ def _override(text: str) -> tuple[str, str]:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and keep most.
     try:
         app()
     except Exception as error:

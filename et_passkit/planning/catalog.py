@@ -77,7 +77,10 @@ def _at_its_seam(step: Step, target: Target, name: str) -> Step:
             )
         return step
     if seam is None:
-        return replace(step, depth=1) if seams and step.spec.scopes == ("delegate",) else step
+        # A backend gives no meaning to the annotations of another vendor's pass.
+        is_understood = not step.spec.meaning or step.spec.namespace == name
+        is_inside = seams and is_understood and step.spec.scopes == ("delegate",)
+        return replace(step, depth=1) if is_inside else step
     if seam not in seams:
         raise PasskitError(
             f"{step.name} of {step.owner} asks for the seam {seam!r}, which {name} does not have."

@@ -26,7 +26,8 @@ def order(steps: Sequence[Step]) -> list[Step]:
 
 
 def _phase(step: Step) -> tuple[int, int]:
-    return step.depth, STAGES.index(step.stage)
+    """A pass that names no seam keeps its place in its stage, as `Plan.preprocess` runs it."""
+    return step.depth if step.spec.seam else 0, STAGES.index(step.stage)
 
 
 def _order_phase(steps: dict[str, Step], namesakes: dict[str, list[Step]]) -> Iterator[Step]:
@@ -75,7 +76,7 @@ def _check_phases(step: Step, relation: str, others: list[Step]) -> None:
     if any((_phase(other) < _phase(step)) == (relation == "after") for other in others):
         return
     other = others[0]
-    if step.depth != other.depth:
+    if _phase(step)[0] != _phase(other)[0]:
         raise PasskitError(
             f"{step.name} ({step.distribution}) runs {_place(step)} and cannot run {relation} "
             f"{other.name}, which runs {_place(other)}. Remove the constraint, or disable one."
@@ -88,6 +89,4 @@ def _check_phases(step: Step, relation: str, others: list[Step]) -> None:
 
 
 def _place(step: Step) -> str:
-    if step.spec.seam:
-        return f"at the backend's seam {step.spec.seam!r}"
-    return "at the backend's first seam" if step.depth else "before partitioning"
+    return f"at the backend's seam {step.spec.seam!r}" if step.spec.seam else "before any seam"

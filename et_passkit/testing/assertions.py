@@ -79,6 +79,8 @@ def assert_pass(
     __tracebackhide__ = True
     alone = plan_alone(name, target, stage, options)
     (step,) = alone.steps
+    if step.spec.seam:
+        raise AssertionError(f"{step.name} runs only inside its backend. Test it through lower.")
     exported = torch.export.export(model, tuple(inputs), dynamic_shapes=dynamic_shapes)
     try:
         if step.stage == "pre_quant":

@@ -20,7 +20,7 @@ LAYERS = frozenset({"convolution", "linear", "addmm", "mm", "bmm", "matmul"})
 
 
 @dataclass(frozen=True)
-class Seam:
+class Border:
     """An operand that an unchanged node reads from elsewhere after the pass."""
 
     old_user: Node
@@ -59,26 +59,26 @@ class Change:
         return any(node.op in ("placeholder", "get_attr") or rounds(node) for node in new)
 
     @functools.cached_property
-    def seams(self) -> list[Seam]:
+    def borders(self) -> list[Border]:
         """Those at which the two operands are alike in type, and one can stand for the other."""
         after = self.difference.after
         return [
-            seam
-            for seam in self._rewired
-            if seam.new_user.op == "call_function"
-            and _are_alike(seam.old, seam.new)
+            border
+            for border in self._rewired
+            if border.new_user.op == "call_function"
+            and _are_alike(border.old, border.new)
             # A view of a stand-in would miss a later write to the original.
             and (
-                seam.new in aliasing.written(seam.new_user)
-                or seam.new not in aliasing.viewed(seam.new_user)
-                or not after.is_written(seam.new, after=seam.new_user)
+                border.new in aliasing.written(border.new_user)
+                or border.new not in aliasing.viewed(border.new_user)
+                or not after.is_written(border.new, after=border.new_user)
             )
         ]
 
     @functools.cached_property
     def rewired(self) -> frozenset[Node]:
         """The old nodes whose users, the output included, now read another."""
-        return frozenset(seam.old for seam in self._rewired)
+        return frozenset(border.old for border in self._rewired)
 
     @functools.cached_property
     def cancels(self) -> bool:
@@ -100,8 +100,8 @@ class Change:
         pairs, before = self.difference.pairs, self.difference.before
         read = {n for node in self.removed for n in node.all_input_nodes} | self.rewired
         read |= {pairs.get(n, n) for node in self.added for n in node.all_input_nodes}
-        read |= {pairs.get(seam.new, seam.new) for seam in self._rewired}
-        rewired_users = {seam.old_user for seam in self._rewired}
+        read |= {pairs.get(border.new, border.new) for border in self._rewired}
+        rewired_users = {border.old_user for border in self._rewired}
         variables = set(before.user_inputs())
         tainted: set[Node] = set()  # Changed, or computed from something that a change reads.
         for node in before.graph.nodes:
@@ -121,10 +121,10 @@ class Change:
         return frozenset(found | {new for new, old in pairs.items() if old in found})
 
     @functools.cached_property
-    def _rewired(self) -> list[Seam]:
+    def _rewired(self) -> list[Border]:
         pairs = self.difference.pairs
         found = (
-            Seam(old_user, old, new_user, new)
+            Border(old_user, old, new_user, new)
             for new_user, old_user in pairs.items()
             for old, new in zip(operands_of(old_user), operands_of(new_user), strict=False)
             if pairs.get(new) is not old

@@ -14,7 +14,7 @@ import torch
 from et_passkit.engine.ops import is_tensor, value
 from et_passkit.engine.provenance import locate
 from et_passkit.reporting.records import Verdict
-from et_passkit.verification.change import Change, Seam
+from et_passkit.verification.change import Border, Change
 from et_passkit.verification.comparison import Mismatch
 from et_passkit.verification.evaluator import CannotRun, Semantics, Tap
 from et_passkit.verification.interpreter import Eager
@@ -39,40 +39,40 @@ def check_on_codes(
         generator = torch.Generator().manual_seed(1)
         other = [synthesize(fake, generator) for fake in fakes]
         verdict = compare_in_lockstep(before, after, semantics, [example, other])
-    if verdict.status == "verified" and (seam := _first_stray(change, semantics, example)):
-        where = " at ".join(map(str, filter(None, (seam.new.name, locate(seam.new)))))
+    if verdict.status == "verified" and (border := _first_stray(change, semantics, example)):
+        where = " at ".join(map(str, filter(None, (border.new.name, locate(border.new)))))
         return Verdict("unchecked", f"the outputs agree, but may hide that {where} differs")
     return verdict
 
 
-def _first_stray(change: Change, semantics: Semantics, example: Sequence[Any]) -> Seam | None:
-    seams = [seam for seam in change.seams if value(seam.old).dtype in CODES]
+def _first_stray(change: Change, semantics: Semantics, example: Sequence[Any]) -> Border | None:
+    borders = [border for border in change.borders if value(border.old).dtype in CODES]
     allowed = 0 if change.spec.approximates is None else 1
-    known: dict[Seam, torch.Tensor] = {}
-    strays: list[Seam] = []
+    known: dict[Border, torch.Tensor] = {}
+    strays: list[Border] = []
 
-    def recorder(seam: Seam) -> Tap:
-        return lambda old: known.setdefault(seam, old)
+    def recorder(border: Border) -> Tap:
+        return lambda old: known.setdefault(border, old)
 
-    def checker(seam: Seam) -> Tap:
+    def checker(border: Border) -> Tap:
         def check(new: torch.Tensor) -> torch.Tensor:
-            old = known[seam]
+            old = known[border]
             if ((old.int() - new.int()).abs() <= allowed).all():
                 return old
             if not torch.equal(*(x.flatten().int().sort().values for x in (old, new))):
-                strays.append(seam)  # The same codes in another order are a change of layout.
+                strays.append(border)  # The same codes in another order are a change of layout.
             return new
 
         return check
 
     old_taps: dict[Any, dict[Any, Tap]] = {}
     new_taps: dict[Any, dict[Any, Tap]] = {}
-    for seam in seams:
-        old_taps.setdefault(seam.old_user, {})[seam.old] = recorder(seam)
-        new_taps.setdefault(seam.new_user, {})[seam.new] = checker(seam)
+    for border in borders:
+        old_taps.setdefault(border.old_user, {})[border.old] = recorder(border)
+        new_taps.setdefault(border.new_user, {})[border.new] = checker(border)
     sides = (change.difference.before, old_taps), (change.difference.after, new_taps)
     try:
-        for program, taps in sides if seams else ():
+        for program, taps in sides if borders else ():
             Eager(program, Semantics(semantics.kernels, semantics.hooks, taps))(example)
     except CannotRun:
         return None  # The verdict stands on the inputs that did run.

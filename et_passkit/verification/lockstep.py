@@ -1,7 +1,7 @@
 """Compare two programs that may round to other codes, as a backend's own passes make them do.
 
 A rescale in place of a float product moves some values by one step of quantization, and depth
-amplifies that without bound. Such a pass may also replace every node, and leave no seam. So each
+amplifies that without bound. Such a pass may also replace every node, and leave no border. So each
 value of the new program that lies next to one of the old is replaced by it, wherever it occurs.
 """
 

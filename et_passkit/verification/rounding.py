@@ -1,7 +1,7 @@
 """Decide whether rounding explains the differences between two programs on one sample.
 
 Depth amplifies a difference in the last bit, and a sort or a threshold makes it arbitrarily large.
-So the programs are compared where the change meets the unchanged graph, at its seams. Where the
+So the programs are compared where the change meets the unchanged graph, at its borders. Where the
 new value is within rounding of the old, the old one is put in its place, and what follows sees
 identical operands. Any other difference flows on, and is judged at the outputs.
 """
@@ -21,13 +21,13 @@ from torch.fx import Node
 from et_passkit.engine import aliasing
 from et_passkit.engine.program import Program
 from et_passkit.verification import arithmetic, tolerance
-from et_passkit.verification.change import Change, Seam
+from et_passkit.verification.change import Border, Change
 from et_passkit.verification.evaluator import CannotRun, Semantics, Tap
 from et_passkit.verification.interpreter import Result, trace
 from et_passkit.verification.samples import Sample
 
 Place = tuple[Hashable, int]
-"""A seam and which of its executions, or the name of a result and which call."""
+"""A border and which of its executions, or the name of a result and which call."""
 Visit = Callable[[Place, torch.Tensor], torch.Tensor]
 
 # Noisy runs in the second and third attempt. After 16, the chance that none has pushed a value
@@ -46,20 +46,20 @@ class Unexplained:
 
 
 def allowance(
-    change: Change, sample: Sample, old: torch.Tensor, at_seam: bool, is_replaced: bool = True
+    change: Change, sample: Sample, old: torch.Tensor, at_border: bool, is_replaced: bool = True
 ) -> Any:
     """What a value may differ by, before the program's own rounding is measured."""
     stated = change.spec.approximates if is_replaced else None
-    allowed = tolerance.plain_allowance(old, change.cancels or not at_seam, stated or 0)
+    allowed = tolerance.plain_allowance(old, change.cancels or not at_border, stated or 0)
     if sample.is_example or not tolerance.is_inexact(old):
         return allowed
     # Where the old program has no number for an input of our making, it promised nothing. A
-    # mask's infinity at a seam is meant, though.
+    # mask's infinity at a border is meant, though.
     old = tolerance.comparable(old)
-    undefined = old.isnan() if at_seam and sample.is_finite else ~old.isfinite()
+    undefined = old.isnan() if at_border and sample.is_finite else ~old.isfinite()
     if not undefined.any():
         return allowed
-    spreads = change.tolerates_spread and not sample.is_finite and not at_seam
+    spreads = change.tolerates_spread and not sample.is_finite and not at_border
     return torch.inf if spreads else allowed.masked_fill(undefined, torch.inf)
 
 
@@ -81,7 +81,7 @@ class RoundingAnalysis:
             lambda: self._against_noise(_MANY_TRIALS, set(self._matched)),
         ]
         found = None
-        for attempt in attempts[not self._change.seams and not self._is_approximate :]:
+        for attempt in attempts[not self._change.borders and not self._is_approximate :]:
             try:
                 if (found := attempt()) is None:
                     return True, None
@@ -99,7 +99,7 @@ class RoundingAnalysis:
     def _against_noise(
         self, trials: int, contained: Collection[Place] | None
     ) -> Unexplained | None:
-        """The noise stops at the seams that are ``contained``, or with None at all of them."""
+        """The noise stops at the borders that are ``contained``, or with None at all of them."""
         widely = self._semantics.with_kernel(arithmetic.wide(self._old_nodes))
         expected, results = self._reference(widely)
         spreads: dict[Place, torch.Tensor] = {}
@@ -125,7 +125,7 @@ class RoundingAnalysis:
     def _reference(
         self, semantics: Semantics
     ) -> tuple[dict[Place, torch.Tensor], dict[Place, Result]]:
-        """The old program's values at the seams and in its results, and those results."""
+        """The old program's values at the borders and in its results, and those results."""
         values: dict[Place, torch.Tensor] = {}
 
         def record(place: Place, value: torch.Tensor) -> torch.Tensor:
@@ -177,11 +177,13 @@ class RoundingAnalysis:
 
     def _run(self, program: Program, semantics: Semantics, visit: Visit) -> dict[Place, Result]:
         taps: dict[Node, dict[Node, Tap]] = defaultdict(dict)
-        for seam in self._change.seams:
+        for border in self._change.borders:
             is_old = program is self._before
-            user, source = (seam.old_user, seam.old) if is_old else (seam.new_user, seam.new)
+            user, source = (
+                (border.old_user, border.old) if is_old else (border.new_user, border.new)
+            )
             in_place = source in aliasing.written(user)
-            taps[user][source] = functools.partial(_tap, seam, itertools.count(), visit, in_place)
+            taps[user][source] = functools.partial(_tap, border, itertools.count(), visit, in_place)
         calls = trace(program, replace(semantics, taps=dict(taps)), self._sample).calls
         return {
             (name, call): result
@@ -192,9 +194,13 @@ class RoundingAnalysis:
 
 
 def _tap(
-    seam: Seam, executions: itertools.count[int], visit: Visit, in_place: bool, value: torch.Tensor
+    border: Border,
+    executions: itertools.count[int],
+    visit: Visit,
+    in_place: bool,
+    value: torch.Tensor,
 ) -> torch.Tensor:
-    wanted = visit((seam, next(executions)), value)
+    wanted = visit((border, next(executions)), value)
     if wanted is value:
         return value
     return (value if in_place else torch.empty_like(value)).copy_(wanted)

@@ -200,15 +200,15 @@ def tosa_passes(context: Context) -> list[PassSpec]:
     for name, (factory, summary) in exact.items():
         earlier = [spec.name for spec in specs]
         specs.append(_in_backend(name, factory, summary, _is_ethos_u(context), after=earlier))
-    transpose_inputs = _in_backend(
-        "transpose_inputs",
-        f"{_TOSA}.transpose_inputs:TransposeInputs",
+    interleave_inputs = _in_backend(
+        "interleave_inputs",
+        f"{_TOSA}.interleave_inputs:InterleaveInputs",
         "Interleave the planes of an input image that was padded first",
         _is_ethos_u(context),
         after=[spec.name for spec in specs],
         unless=["arm.channels_last_io"],
     )
-    return [*specs, transpose_inputs]
+    return [*specs, interleave_inputs]
 
 
 def cut_transposes(context: Context) -> PassSpec:

@@ -343,7 +343,7 @@ def test_other_tosa_backends_get_no_rewrites_for_ethos_u():
 
 def test_an_unknown_chip_gets_what_every_chip_gets_and_what_the_u55_needs():
     def names(target):
-        return {step.name for step in plan(target).steps}
+        return {step.name for step in plan(target).steps if not step.spec.seam}
 
     assert names("arm") == names(U55) & names(U65) & names(U85) | {"core.flatten_conv3d"}
     assert "arm.transpose_inputs" in names(U85) - names("arm")

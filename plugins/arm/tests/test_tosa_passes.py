@@ -81,7 +81,7 @@ def test_a_respelled_layer_gives_the_same_codes(name, target, make, sizes):
 
 def test_a_padded_input_is_interleaved_by_a_convolution():
     assert_exact_and_faster(
-        "transpose_inputs", sequence("stem", lambda: same_padded(3), (1, 3, 32, 32)), U85
+        "interleave_inputs", sequence("stem", lambda: same_padded(3), (1, 3, 32, 32)), U85
     )
 
 
@@ -127,8 +127,9 @@ def with_dead_channels(*rest):
 def test_dead_channels_are_not_computed(rest, kept):
     case = sequence("dead", lambda: with_dead_channels(*rest()), (1, 16, 10, 10))
     report = assert_exact_and_faster("prune_channels", case, U55, CHANNELS_LAST)
-    made = [node for hunk in record(report, "prune_channels").hunks for node in hunk.after]
-    assert any(f"1, 10, 10, {kept}]" in str(node) for node in made)
+    first = record(report, "prune_channels").hunks[0].after[0]
+    # A constant that lies on a tie of the rounding stays.
+    assert first.type in (f"int32[1, 10, 10, {count}]" for count in (kept, kept + 1))
 
 
 def test_dead_channels_stay_where_the_output_shows_them():

@@ -35,13 +35,13 @@ def test_int8_is_as_exact_as_stock_on_the_reference_model(name):
     [
         ("espcn", U55, 417_864),
         ("espcn", U85, 245_178),
-        ("space_to_depth", U55, 51_023),
-        ("focus", U65, 72_015),
-        ("space_to_depth", U85, 26_660),
+        ("space_to_depth", U55, 47_804),
+        ("focus", U65, 55_416),
+        ("space_to_depth", U85, 24_885),
         ("focus", U55, 75_650),
         ("focus", U85, 38_136),
-        ("keyword_spotter", U85, 26_219),
-        ("squeeze_excite", U85, 125_230),
+        ("keyword_spotter", U85, 25_740),
+        ("squeeze_excite", U85, 121_283),
     ],
 )
 def test_the_small_models_keep_their_cycles(name, target, cycles):

@@ -1,4 +1,4 @@
-"""``arm.transpose_inputs``, for the images that it could not reach before quantization."""
+"""``arm.interleave_inputs``"""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from et_passkit_arm.transpose_inputs import one_hot_kernel
 _CODES = QuantArgs(1.0, 0, -128, 127, torch.int8)
 
 
-class TransposeInputs(Rewrite[Node]):
-    """A pad between the image and its convolution is gone by now.
+class InterleaveInputs(Rewrite[Node]):
+    """As `arm.transpose_inputs`, for an image that had a pad before its convolution.
 
     Doing this sooner would make that pad a slow one, in a flow that does not open the seams.
     """
