@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ class TFLiteModel(nn.Module):
 
 def _layer(op: Any) -> nn.Module:
     """An addition is the sum of its operands, which `forward` takes."""
-    builders = {
+    builders: dict[str, Callable[[], list[nn.Module]]] = {
         "Conv2DBias": lambda: _convolution(op, (3, 2, 0, 1)),
         "DepthwiseConv2DBias": lambda: _convolution(op, (2, 3, 0, 1)),
         "FullyConnected": lambda: _linear(op),
