@@ -24,7 +24,7 @@ test: $(VENV)/ready $(QNN_READY)
 	$(WITH_QNN) $(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
 # The host, and each vendor's basic rewrite, on the older ExecuTorch.
-OLDER := $(foreach part,planning running verification lowering partitioners reproducers,tests/test_$(part).py) \
+OLDER := $(foreach part,planning running verification lowering partitioners reproducers seams,tests/test_$(part).py) \
 	tests/passes/test_remove_redundant_ops.py plugins/arm/tests/test_sum_keepdim.py \
 	plugins/samsung/tests/test_fuse_conv_activation.py \
 	plugins/qualcomm/tests/test_recompose_pixel_unshuffle.py

@@ -48,11 +48,7 @@ def post_quant_passes(context):
     ]
 """
 WRONG = {"options": {"acme.swap": {"wrong": True}}}
-TARGETS = [
-    "xnnpack",
-    pytest.param(U55, marks=pytest.mark.main_version),
-    pytest.param(HTP, marks=[needs_qnn, pytest.mark.main_version]),
-]
+TARGETS = ["xnnpack", U55, pytest.param(HTP, marks=[needs_qnn, pytest.mark.main_version])]
 
 
 @pytest.fixture
@@ -95,7 +91,6 @@ def test_a_wrong_pass_is_rolled_back_and_leaves_a_reproducer(model, tmp_path):
         et_passkit.replay(tmp_path / "acme.swap-1")
 
 
-@pytest.mark.main_version
 def test_a_wrong_pass_on_integer_codes_is_caught(model, tmp_path):
     with pytest.raises(VerificationError, match=r"acme\.rescale.*No reproducer") as caught:
         lowered(model, U55, enable=["acme.rescale"], reproducers=tmp_path)

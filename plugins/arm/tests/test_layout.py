@@ -217,7 +217,7 @@ def test_channels_last_io_runs_on_the_runtime():
 
 
 @pytest.mark.main_version
-def test_ethos_u_ignores_the_annotation_and_rewards_channels_last_io():
+def test_ethos_u_ignores_tosa_dim_order_and_rewards_channels_last_io():
     def cost(*only):
         model, inputs = zoo.build(*zoo.QUICK["squeeze_excite"])
         return et_passkit.measure(model, inputs, "arm:ethos-u85-256", quantizer="int8", only=only)[

@@ -11,7 +11,6 @@ from et_passkit.engine import op_name
 from et_passkit.testing import Case
 from et_passkit_arm.toolchain import EthosU
 
-pytestmark = pytest.mark.main_version
 U55, U85 = "arm:ethos-u55-128", "arm:ethos-u85-256"
 CHANNELS_LAST = ["arm.channels_last_io"]
 
