@@ -20,7 +20,8 @@ import torch
 import et_passkit
 from benchmarks.pretrained import TASKS, Task
 from et_passkit.accuracy.metrics import worst_db
-from et_passkit.api.lowering import _results, lowered
+from et_passkit.api.lowering import lowered
+from et_passkit.api.results import RESULTS
 from et_passkit.cli.terminal import silenced
 
 TARGETS = {"u55": "arm:ethos-u55-128", "u85": "arm:ethos-u85-256", "htp": "qualcomm:sm8650"}
@@ -95,7 +96,7 @@ def run(task: Task, target: str, flow: str, budget_db: float) -> Result:
         actual = [simulator(*batch) for batch in task.tests[:_MOST_SIMULATED]]
         sqnr_db = worst_db([[x] for x in expected[: len(actual)]], [[x] for x in actual])
         if len(actual) < len(expected):
-            quantized = _results[edge][1].module()
+            quantized = RESULTS[edge].methods["forward"].compiled.module()
             actual = [quantized(*batch) for batch in task.tests]
         scores = task.score(expected, actual), task.score(expected, expected)
     lowerings = sum(c.is_lowered for c in search.candidates) if search else 0

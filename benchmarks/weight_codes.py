@@ -15,8 +15,8 @@ from scipy.cluster.vq import kmeans2
 import et_passkit
 from benchmarks.pretrained import resnet18
 from et_passkit.accuracy.metrics import worst_db
+from et_passkit.api.capturing import capture
 from et_passkit.api.compiling import Compiler
-from et_passkit.api.lowering import capture
 from et_passkit.cli.terminal import silenced
 from et_passkit.quantization.layers import layer_of
 from et_passkit.quantization.rounding import Rounder

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from et_passkit.api.plan import Plan, plan
 from et_passkit.api.report import Report
+from et_passkit.api.saving import load_plan, save_plan
 from et_passkit.contracts.errors import (
     AccuracyError,
     PassError,
@@ -18,17 +19,18 @@ from et_passkit.contracts.errors import (
     VerificationError,
 )
 from et_passkit.contracts.hookspecs import hookimpl
-from et_passkit.contracts.spec import Context, PassSpec, Preset, Target
+from et_passkit.contracts.spec import Context, Option, PassSpec, Preset, Target
 from et_passkit.contracts.step import Step
 from et_passkit.contracts.version import VERSION
 from et_passkit.reporting.accuracy import Accuracy, BackendFault, LayerError, OutputAccuracy
+from et_passkit.reporting.deployment import IO, Firmware, Port, ProfileRow
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.quantization import Candidate, Choice, Quantization
 from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
 
 if TYPE_CHECKING:
     from et_passkit.accuracy.simulation import Simulator
-    from et_passkit.api.lowering import lower, measure, simulator
+    from et_passkit.api.lowering import lower, measure
     from et_passkit.api.partitioners import (
         PassesMixin,
         WithPasses,
@@ -37,11 +39,15 @@ if TYPE_CHECKING:
     )
     from et_passkit.api.recipes import add_to_recipe
     from et_passkit.api.replaying import replay, shrink
+    from et_passkit.api.results import simulator, to_executorch
+    from et_passkit.api.training import prepare_qat
+    from et_passkit.quantization.photographs import load_photographs
     from et_passkit.search.tuning import Trial, Tuning, tune
     from et_passkit.toolchain import Auditor, Estimate, OperatorCost, Seams, Toolchain
 
 __version__ = VERSION
 __all__ = [
+    "IO",
     "Accuracy",
     "AccuracyError",
     "Auditor",
@@ -51,12 +57,14 @@ __all__ = [
     "Context",
     "Cost",
     "Estimate",
+    "Firmware",
     "Hunk",
     "LayerError",
     "Location",
     "NodeView",
     "Observer",
     "OperatorCost",
+    "Option",
     "OutputAccuracy",
     "PassError",
     "PassRecord",
@@ -65,7 +73,9 @@ __all__ = [
     "PasskitError",
     "PasskitWarning",
     "Plan",
+    "Port",
     "Preset",
+    "ProfileRow",
     "Quantization",
     "Remark",
     "Report",
@@ -81,20 +91,28 @@ __all__ = [
     "WithPasses",
     "add_to_recipe",
     "hookimpl",
+    "load_photographs",
+    "load_plan",
     "lower",
     "measure",
     "open_seams",
     "plan",
+    "prepare_qat",
     "replay",
+    "save_plan",
     "shrink",
     "simulator",
     "to_edge_transform_and_lower",
+    "to_executorch",
     "tune",
 ]
 
 _LAZY = {
     "accuracy.simulation": ("Simulator",),
-    "api.lowering": ("lower", "measure", "simulator"),
+    "api.lowering": ("lower", "measure"),
+    "api.results": ("simulator", "to_executorch"),
+    "api.training": ("prepare_qat",),
+    "quantization.photographs": ("load_photographs",),
     "api.partitioners": ("PassesMixin", "WithPasses", "open_seams", "to_edge_transform_and_lower"),
     "api.recipes": ("add_to_recipe",),
     "api.replaying": ("replay", "shrink"),

@@ -46,6 +46,7 @@ def test_the_reference_lists_every_pass_as_it_is():
         et_passkit.plan(f"{plugin.name}:{chip}")
         for plugin in targets
         for chip in ("", *plugin.target().chips)
+        if not chip.startswith("cortex-m")
     ]
     steps = [step for plan in plans for step in (*plan.steps, *plan.off)]
     rows = []

@@ -6,8 +6,8 @@ from torch import nn
 
 import et_passkit
 from et_passkit import PasskitError, PasskitWarning
-from et_passkit.api.lowering import _results
 from et_passkit.api.plan import pipeline_of
+from et_passkit.api.results import RESULTS
 from et_passkit.engine import Program, arguments, op_name, operand
 from et_passkit.quantization.layers import layer_of
 from et_passkit.quantization.overrides import Overrides
@@ -110,7 +110,10 @@ def test_each_layer_gets_its_preset_and_the_program_is_right(target, wide, width
         given = arguments(operand(layer))
         return given["quant_max"] - given["quant_min"]
 
-    assert list(map(steps, Program(_results[edge][1]).find({"linear"}))) == widths
+    assert (
+        list(map(steps, Program(RESULTS[edge].methods["forward"].compiled).find({"linear"})))
+        == widths
+    )
     assert plan.report.accuracy.is_simulated
     assert [(c.module, c.preset, c.reason) for c in plan.report.quantization.choices] == [
         ("tête", "float", "the override 'Wide'"),

@@ -6,9 +6,10 @@ from torch import nn
 
 import et_passkit
 from et_passkit import PasskitError, Preset
+from et_passkit.api.capturing import capture
 from et_passkit.api.compiling import Compiler
-from et_passkit.api.lowering import _results, capture
 from et_passkit.api.plan import for_presets, pipeline_of
+from et_passkit.api.results import RESULTS
 from et_passkit.engine import Program, arguments
 from et_passkit.planning.presets import presets_of
 from et_passkit.quantization.rounding import Rounder
@@ -74,7 +75,11 @@ def test_a_16_bit_softmax_needs_its_pass_where_rows_are_both_flat_and_peaked():
 )
 def test_a_preset_has_the_weights_that_it_names(target, preset, largest_code, least_db):
     edge, cost, unseen_db = lower(*seeded(mlp, (16, 32)), target, preset)
-    weights = [n for n in Program(_results[edge][1]).find({"dequantize"}) if "axis" in arguments(n)]
+    weights = [
+        n
+        for n in Program(RESULTS[edge].methods["forward"].compiled).find({"dequantize"})
+        if "axis" in arguments(n)
+    ]
     limits = {arguments(n)["quant_max"] for n in weights if arguments(n)["dtype"] == torch.int8}
     assert limits == {largest_code} - {None}
     assert cost.cpu_operators == 0

@@ -24,6 +24,7 @@ from et_passkit.accuracy.work import operations
 from et_passkit.engine.program import Program
 from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.accuracy import Accuracy, LossStage
+from et_passkit.reporting.deployment import IO
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification.evaluator import CannotRun
 from et_passkit.verification.interpreter import Eager
@@ -58,6 +59,10 @@ class Snapshots:
     compiled: ExportedProgram
     around_edge_passes: Sequence[Program]
     lowered: ExportedProgram
+    io: IO
+
+    def simulator(self, skipped: str = "", falls_back: bool = True) -> Simulator:
+        return Simulator(self.lowered, self.compiled if falls_back else None, skipped, self.io)
 
 
 @dataclass(frozen=True)
@@ -145,14 +150,14 @@ class Analysis:
         if not self.is_asked:
             is_large = operations(Program(snapshots.model), self.batches[0]) > _CHEAP_OPERATIONS
             skipped = "the model is too large to simulate unasked" * is_large
-        with Simulator(snapshots.lowered, snapshots.compiled, skipped) as simulator:
+        with snapshots.simulator(skipped) as simulator:
             if not simulator.is_simulated:
                 return simulator, compiled
             try:
                 return simulator, self._run_on(simulator)
             except ToolError as error:
                 self.crash = str(error)
-        return Simulator(snapshots.lowered, snapshots.compiled, "the simulator failed"), compiled
+        return snapshots.simulator("the simulator failed"), compiled
 
     def _run_on(self, simulator: Simulator) -> list[list[Any]]:
         """A simulator uses one core. If it is slow and keeps no state, others share the batches."""
@@ -165,7 +170,7 @@ class Analysis:
         with ExitStack() as stack:
             threads = ThreadPoolExecutor(count)
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-            others = (Simulator(self.snapshots.lowered, None) for _ in range(count - 1))
+            others = (self.snapshots.simulator(falls_back=False) for _ in range(count - 1))
             simulators = itertools.cycle([simulator, *map(stack.enter_context, others)])
             for _, found in threads.map(Simulator.run, simulators, self.batches[1:]):
                 self.progress(label, len(outputs), total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -22,11 +23,14 @@ from et_passkit.contracts.errors import PasskitError, describe
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program
+from et_passkit.quantization.integer_io import as_codes, as_floats
+from et_passkit.reporting.deployment import IO
 from et_passkit.toolchain import Toolchain
 from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.samples import input_mismatch
 
 _TOOLCHAINS = "et_passkit.toolchains"  # In a delegate's meta, which its copies keep.
+_KERNELS = "et_passkit.reference_kernels"  # In the meta of a graph that the runtime cannot run.
 _RUNTIME = "the ExecuTorch runtime"
 CALL_SECONDS = 600.0
 """How long one call may take. ResNet-18 takes under four seconds on the slowest simulator."""
@@ -34,6 +38,9 @@ CALL_SECONDS = 600.0
 
 def remember_toolchains(program: ExportedProgram, toolchains: Sequence[Toolchain]) -> None:
     """Note on each delegate whom to ask to run it."""
+    for toolchain in toolchains:
+        if toolchain.has_own_kernels:
+            program.graph_module.meta[_KERNELS] = toolchain.simulator
     for call in Program(program).find({DELEGATE}):
         delegate = delegate_of(call)
         delegate.meta = {_TOOLCHAINS: tuple(toolchains)} | getattr(delegate, "meta", {})
@@ -43,6 +50,7 @@ class Simulator:
     """Call it as you call the model. It keeps the model's state from one call to the next.
 
     Make one with `simulator`. Its process ends when it is dropped, closed, or left by ``with``.
+    With ``quantized_io`` it gives codes for codes, and floats for floats.
 
     Attributes:
         ran_on: What runs the program, and for a fallback, why.
@@ -50,9 +58,14 @@ class Simulator:
     """
 
     def __init__(
-        self, lowered: ExportedProgram, fallback: ExportedProgram | None, skipped: str = ""
+        self,
+        lowered: ExportedProgram,
+        fallback: ExportedProgram | None,
+        skipped: str = "",
+        io: IO | None = None,
     ) -> None:
         self._program = Program(lowered)
+        self._io = io if io and io.is_quantized else None
         self._worker: Worker | None = None
         self._run: Function
         try:
@@ -73,26 +86,38 @@ class Simulator:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         spec = self._program.source.call_spec
         flat = _flat_inputs(spec.in_spec, args, kwargs)
-        if problem := input_mismatch(flat, list(map(value, self._program.user_inputs()))):
+        codes = as_codes(flat, self._io.inputs) if self._io else flat
+        if problem := input_mismatch(codes, list(map(value, self._program.user_inputs()))):
             raise PasskitError(f"The inputs do not fit the model: {problem}.")
-        changed, outputs = self.run(flat)
+        if self._io and all(map(operator.is_, codes, flat)):
+            changed, floats = self.run(as_floats(flat, self._io.inputs))
+            outputs = as_codes(floats, self._io.outputs)
+        else:
+            changed, outputs = self.run(flat)
         with torch.no_grad():
             for position, item in changed.items():
                 flat[position].copy_(item)
         return pytree.tree_unflatten(outputs, spec.out_spec)
 
     def run(self, inputs: Sequence[Any]) -> tuple[dict[int, torch.Tensor], list[Any]]:
-        """The new values of the flat inputs that a call changes, and its flat outputs."""
+        """The new values of the flat inputs that a call changes, and its flat outputs.
+
+        Both are as the float model has them.
+        """
         inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), list(inputs))
+        io = self._io if self.is_simulated else None
         try:
-            results = self._run(inputs)
+            results = self._run(as_codes(inputs, io.inputs) if io else inputs)
         except ToolError as error:
             raise ToolError(f"The program failed on {self.ran_on}: {error}") from error
         if isinstance(self._run, Eager):
             return self._run.changed_inputs, results
         names, targets = [n.name for n in self._program.user_inputs()], self._program.write_backs()
         changed = [names.index(name) for name in targets if name in names]
-        return dict(zip(changed, results, strict=False)), results[-targets.count(None) :]
+        outputs = results[-targets.count(None) :]
+        return dict(zip(changed, results, strict=False)), as_floats(
+            outputs, io.outputs
+        ) if io else outputs
 
     def close(self) -> None:
         if self._worker:
@@ -108,6 +133,9 @@ class Simulator:
         return f"<Simulator on {self.ran_on}>"
 
     def _start(self) -> str:
+        if kernels := self._program.module.meta.get(_KERNELS):
+            self._worker = self._run = Worker(Execution(self._program, {}, True), CALL_SECONDS)
+            return kernels
         calls = self._program.find({DELEGATE})
         found = {call: _runner(call) for call in calls}
         simulated = {call: own for call, (own, _) in found.items() if own}

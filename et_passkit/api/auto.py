@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 from et_passkit.accuracy.metrics import worst_db
 from et_passkit.api.attempts import Attempt, Job
-from et_passkit.api.compiling import Compiler
 from et_passkit.api.plan import pipeline_of
 from et_passkit.contracts.errors import PassError, PasskitWarning, describe
 from et_passkit.contracts.spec import AUTO, INT8
@@ -27,7 +26,6 @@ from et_passkit.quantization.pt2e import Quantized
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.quantization import Candidate, Quantization
 from et_passkit.reporting.records import PassRecord
-from et_passkit.running import stages
 from et_passkit.verification.evaluator import CannotRun
 from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.noise import decibels, noise_of
@@ -38,7 +36,7 @@ _LAST_MARGIN_DB = 0.7  # No lowering is left to mend a miss.
 _DOUBT_DB = 0.5  # This near the budget when fake-quantized, plain int8 is worth a lowering.
 _LEAST_GAIN = 0.01  # The share of the cost for which another lowering is made.
 _PLOTTED_DB = range(-9, 19, 3)  # Other budgets, from the one given, whose mixes are predicted.
-_USERS_FRAME = 6
+_USERS_FRAME = 7
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,7 @@ class _Trial:
     """A lowering. ``records`` are what its passes would add to the report."""
 
     label: str
+    scheme: Scheme
     attempt: Attempt
     records: list[PassRecord]
     moves: tuple[Move, ...] = ()
@@ -67,11 +66,11 @@ class Search:
         self._trials: list[_Trial] = []
         self._planner: Planner | None = None
 
-    def run(self) -> tuple[Attempt, Quantization]:
+    def run(self) -> tuple[Attempt, Quantization, Scheme]:
         """The cheapest attempt that meets the budget, or else the most accurate."""
         name, start = self._target.wide_preset, None
         wide = replace(self._int8, default=name) if name else None
-        trial_run = self._in_int8(wide) if wide else None
+        trial_run = self._job.in_int8(self._int8, wide.default) if wide else None
         if not trial_run or self._fake_quantized_db(trial_run) >= self._budget_db - _DOUBT_DB:
             start = self._lower(INT8, self._int8)
             unfolded = start.attempt.lowering.snapshots.unfolded
@@ -85,11 +84,11 @@ class Search:
         good = list(filter(self._meets_budget, self._trials))
         best = min(good, key=self._rank) if good else max(self._trials, key=lambda t: t.sqnr_db)
         self._job.plan.report.passes += best.records
-        return best.attempt, self._account(start, best)
+        return best.attempt, self._account(start, best), best.scheme
 
     def _narrow(self, start: _Trial, scheme: Scheme, unfolded: Program) -> None:
         estimate = start.attempt.estimate
-        costs = estimate.operators if estimate else ()
+        costs = [cost for cost in estimate.operators if not cost.is_guessed] if estimate else []
         try:
             self._planner = planner = Planner(
                 *(scheme, unfolded, self._calibration, self._validation, costs),
@@ -125,19 +124,9 @@ class Search:
         records = self._job.plan.report.passes
         before = len(records)
         attempt = self._job.attempt(scheme, estimates=True)
-        self._trials.append(_Trial(label, attempt, records[before:], moves))
+        self._trials.append(_Trial(label, scheme, attempt, records[before:], moves))
         del records[before:]
         return self._trials[-1]
-
-    def _in_int8(self, wide: Scheme) -> Quantized:
-        """The graph of the wide preset's passes, in int8. Only a lowering verifies and reports."""
-        job = self._job
-        job.progress("Calibrating", 0, 1)
-        pipeline = pipeline_of(Compiler(job.plan, wide).plan)
-        quiet = replace(pipeline, settings=replace(pipeline.settings, verify=False, observers=()))
-        rewritten = stages.pre_quant(quiet, job.program, None)
-        compiler = Compiler(job.plan, self._int8)
-        return compiler.quantized(rewritten, job.example, job.calibration, job.dynamic_shapes)
 
     def _fake_quantized_db(self, quantized: Quantized) -> float:
         runs = (Eager(Program(program)) for program in (self._job.program, quantized.program))

@@ -15,7 +15,7 @@ from et_passkit.accuracy.execution import Function
 from et_passkit.accuracy.simulation import Simulator, remember_toolchains
 from et_passkit.api.leftovers import Refusals
 from et_passkit.api.partitioners import hooks_paused
-from et_passkit.api.plan import Plan, for_presets, pipeline_of
+from et_passkit.api.plan import Plan, extras_of, for_presets, pipeline_of
 from et_passkit.api.toolchains import toolchain_of
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import EDGE_STAGES
@@ -25,6 +25,7 @@ from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.planning.pipeline import Pipeline, Settings
 from et_passkit.quantization.calibration import Call
+from et_passkit.quantization.integer_io import IntegerEdges, io_of
 from et_passkit.quantization.pt2e import Quantized, quantize
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.quantization.sharing import SHARE_SCALES, Shared
@@ -46,24 +47,28 @@ class Lowering:
     on_cpu: list[Remark]
 
 
+@dataclass(frozen=True)
+class Output:
+    """The arguments of `lower` that shape its result, and the method's name in it."""
+
+    compile_config: EdgeCompileConfig | None = None
+    generate_etrecord: bool = False
+    quantized_io: bool = False
+    method: str = "forward"
+
+
 class Compiler:
     """A plan, a vendor's toolchain, and the user's choices for one lowering.
 
     ``quantizer`` is a `Scheme`, a PT2E quantizer or None.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        quantizer: Any = None,
-        compile_config: EdgeCompileConfig | None = None,
-        generate_etrecord: bool = False,
-    ) -> None:
+    def __init__(self, plan: Plan, quantizer: Any = None, output: Output | None = None) -> None:
         self._scheme = scheme = quantizer if isinstance(quantizer, Scheme) else None
         self.plan = for_presets(plan, scheme.in_use) if scheme else plan
-        self.toolchain, self._config = toolchain_of(plan), compile_config
+        self.toolchain, self._output = toolchain_of(plan), output or Output()
+        self.toolchain.method = self._output.method
         self._quantizer = None if scheme and not scheme.quantizes else quantizer
-        self._generate_etrecord = generate_etrecord
 
     def lower(
         self,
@@ -75,24 +80,31 @@ class Compiler:
         self._require_float(model)
         pipeline, flat = pipeline_of(self.plan), pytree.tree_leaves(example)
         with self.toolchain.session(), auditing(pipeline, self.toolchain, flat):
-            quantizer = self._new_quantizer()
-            partitioner = self._partitioner(Program(model).is_quantized or quantizer is not None)
+            quantizer = self.new_quantizer()
+            is_quantized = Program(model).is_quantized or quantizer is not None
+            if self._output.quantized_io and not is_quantized:
+                raise PasskitError("quantized_io needs a quantized model. Add quantizer='int8'.")
+            partitioners = self._partitioners(is_quantized)
             compiled = rewritten = self.plan.pre_quant(model, flat)
-            unfolded, typical = None, example
+            unfolded, batches = None, [example]
             if quantizer is not None:
-                sharing = next((s for s in pipeline.steps if s.name == SHARE_SCALES), None)
                 found = quantize(
                     *(rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme),
-                    sharing=sharing.build(None) if sharing else None,
+                    sharing=self._sharing and self._sharing.build(None),
+                    keeps_batches=self._output.quantized_io,
                 )
-                if sharing:
-                    _report(sharing, found.shared, pipeline)
-                compiled, unfolded, typical = found.program, found.unfolded, found.first_batch
+                if self._sharing:
+                    _report(self._sharing, found.shared, pipeline)
+                compiled, unfolded, batches = found.program, found.unfolded, found.batches
+            edges = IntegerEdges(compiled, batches) if self._output.quantized_io else None
             with self.toolchain.refusals(refusals := Refusals()):
-                edge, around = self._to_backend(pipeline, compiled, flat, partitioner)
+                edge, around = self._to_backend(pipeline, compiled, flat, partitioners, edges)
         lowered = _copy(edge.exported_program())  # to_executorch will edit the user's.
-        snapshots = Snapshots(model, rewritten, unfolded, compiled, around, lowered)
-        return Lowering(edge, snapshots, typical, refusals.explain(lowered) if partitioner else [])
+        io = io_of(lowered, edges)
+        snapshots = Snapshots(model, rewritten, unfolded, compiled, around, lowered, io)
+        return Lowering(
+            edge, snapshots, batches[0], refusals.explain(lowered) if partitioners else []
+        )
 
     def quantized(
         self,
@@ -100,21 +112,23 @@ class Compiler:
         example: Call,
         calibration: Iterable[Any] | None,
         dynamic_shapes: Any,
+        shares_scales: bool = False,
     ) -> Quantized:
         """Only the quantizer's stage."""
         self._require_float(rewritten)
         with self.toolchain.session():
-            quantizer = self._new_quantizer()
+            quantizer = self.new_quantizer()
+            sharing = self._sharing.build(None) if self._sharing and shares_scales else None
             return quantize(
-                rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme
+                rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme, sharing
             )
 
     def through_backend(self, program: ExportedProgram) -> Function:
         """What the edge passes and the backend make of a part of a model, unreported."""
         quiet = replace(pipeline_of(self.plan), settings=Settings(verify=False))
         with self.toolchain.session():
-            partitioner = self._partitioner(Program(program).is_quantized)
-            edge, _ = self._to_backend(quiet, program, None, partitioner)
+            partitioners = self._partitioners(Program(program).is_quantized)
+            edge, _ = self._to_backend(quiet, program, None, partitioners)
         simulator = Simulator(edge.exported_program(), None)
         return lambda inputs: simulator.run(inputs)[1]
 
@@ -129,7 +143,7 @@ class Compiler:
                 "The model is already quantized. Give its float form, or no quantizer."
             )
 
-    def _new_quantizer(self) -> Any:
+    def new_quantizer(self) -> Any:
         if not isinstance(scheme := self._quantizer, Scheme):
             return self._quantizer
         if scheme.is_vendors_own:
@@ -138,28 +152,42 @@ class Compiler:
             scheme.for_quantizer(scheme.default), scheme.preset_of
         )
 
-    def _partitioner(self, quantized: bool) -> Any:
-        return self.plan.context.partitioner or self.toolchain.partitioner(quantized)
+    @property
+    def _sharing(self) -> Step | None:
+        return next((step for step in self.plan.steps if step.name == SHARE_SCALES), None)
+
+    def _partitioners(self, quantized: bool) -> list[Any]:
+        own = self.plan.context.partitioner or self.toolchain.partitioner(quantized)
+        others = [
+            plan.context.partitioner or toolchain_of(plan).partitioner(quantized)
+            for plan in extras_of(self.plan).fallbacks
+        ]
+        if others and not all((own, *others)):
+            raise PasskitError("In a list of targets, each needs a partitioner. Give one target.")
+        return [own, *others] if own else []
 
     def _to_backend(
         self,
         pipeline: Pipeline,
         program: ExportedProgram,
         inputs: Sequence[Any] | None,
-        partitioner: Any,
+        partitioners: Sequence[Any],
+        edges: IntegerEdges | None = None,
     ) -> tuple[EdgeProgramManager, list[Program]]:
         passes = stages.EdgePasses(pipeline, EDGE_STAGES, inputs)
         passes.snapshots = []
-        config = self.plan.compile_config(self._config or self.toolchain.compile_config())
+        output = self._output
+        config = self.plan.compile_config(output.compile_config or self.toolchain.compile_config())
         with hooks_paused(), stages.our_errors_unwrapped(), seams_open(pipeline, self.toolchain):
             edge = self.toolchain.lower(
                 _copy(program),
-                [passes],
-                [partitioner] if partitioner else [],
+                [passes, edges] if edges else [passes],
+                partitioners,
                 compile_config=config,
-                generate_etrecord=self._generate_etrecord,
+                generate_etrecord=output.generate_etrecord,
             )
-        remember_toolchains(edge.exported_program(), [self.toolchain])
+        others = map(toolchain_of, extras_of(self.plan).fallbacks)
+        remember_toolchains(edge.exported_program(), [self.toolchain, *others])
         return edge, passes.snapshots
 
 

@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
 
-from et_passkit.accuracy.simulation import Simulator
+from et_passkit.api import choices, methods
 from et_passkit.api.attempts import Job
 from et_passkit.api.auto import Search
-from et_passkit.api.partitioners import own_plan
-from et_passkit.api.plan import Plan, pipeline_of
-from et_passkit.api.plan import plan as make_plan
-from et_passkit.api.quantizing import data_for_search, quantizer_name, scheme_of, with_overrides
+from et_passkit.api.capturing import capture
+from et_passkit.api.compiling import Output
+from et_passkit.api.partitioners import as_plan
+from et_passkit.api.plan import Plan, extras_of, pipeline_of
+from et_passkit.api.profiling import profile_of
+from et_passkit.api.quantizing import (
+    data_for_search,
+    quantizer_name,
+    scheme_of,
+    with_overrides,
+    without_held_out,
+)
+from et_passkit.api.report import Report
+from et_passkit.api.results import RESULTS, Method, Result, warn_if_too_large
+from et_passkit.api.training import after_training
 from et_passkit.api.validating import Validation
-from et_passkit.contracts.errors import PasskitError, one_line
+from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import AUTO, INT8
-from et_passkit.quantization.calibration import Call, as_call
+from et_passkit.planning.saved import Choices, SavedMethod
+from et_passkit.planning.target_options import SRAM
+from et_passkit.quantization.calibration import calibration_calls, copied
 from et_passkit.reporting.progress import reporter
 from et_passkit.reporting.quantization import Quantization
 from et_passkit.reporting.records import Cost
+from et_passkit.reporting.report import forget_lowering
 
-# For each result that is still in use, its program as it was lowered, and as the backend got it.
-_results: weakref.WeakKeyDictionary[EdgeProgramManager, tuple[ExportedProgram, ExportedProgram]]
-_results = weakref.WeakKeyDictionary()
+_FORWARD = "forward"
 
 
 def lower(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Mapping[str, Any],
     inputs: Any,
     target: Any,
     *,
@@ -45,12 +57,15 @@ def lower(
     dynamic_shapes: Any = None,
     compile_config: EdgeCompileConfig | None = None,
     generate_etrecord: bool = False,
+    quantized_io: bool | None = None,
+    constant_methods: Mapping[str, Any] | None = None,
     **plan_options: Any,
 ) -> EdgeProgramManager:
     """Export, run the pre-quant passes, quantize, run the edge passes, partition, and measure.
 
     Args:
-        model: A module, or a program from ``torch.export``. It is not changed.
+        model: A module, or a program from ``torch.export``. It is not changed. For several
+            methods give them by name, and so too ``inputs`` and the data.
         inputs: A tuple of example inputs, or a dictionary of keyword inputs. None stands for an
             exported program's own examples.
         target: What `plan` takes, or a `Plan`, whose report then says what happened.
@@ -67,6 +82,8 @@ def lower(
         dynamic_shapes: As for ``torch.export.export``.
         compile_config: Replaces the vendor's edge config.
         generate_etrecord: Keep an ETRecord, as ExecuTorch's option of that name does.
+        quantized_io: The program takes and gives integer codes, as ``report.io`` describes them.
+        constant_methods: Values that the program returns by name, as in ExecuTorch.
         plan_options: The keyword arguments of `plan`.
     """
     return lowered(
@@ -81,11 +98,16 @@ def lower(
         dynamic_shapes=dynamic_shapes,
         compile_config=compile_config,
         generate_etrecord=generate_etrecord,
+        quantized_io=quantized_io,
+        constant_methods=constant_methods,
     )
 
 
 def measure(
-    model: torch.nn.Module | ExportedProgram, inputs: Any, target: Any, **options: Any
+    model: torch.nn.Module | ExportedProgram | Mapping[str, Any],
+    inputs: Any,
+    target: Any,
+    **options: Any,
 ) -> tuple[EdgeProgramManager, Cost]:
     """`lower`, and what the result costs. With ``only=[]`` this measures the stock flow."""
     own, plan_options = split_options(options)
@@ -93,18 +115,6 @@ def measure(
     edge = lowered(model, inputs, plan, estimates=True, **own)
     assert plan.report.cost is not None
     return edge, plan.report.cost
-
-
-def simulator(edge: EdgeProgramManager) -> Simulator:
-    """The result of `lower` or `measure`, as a function with the model's own inputs and outputs."""
-    if isinstance(edge, tuple) and edge and isinstance(edge[0], EdgeProgramManager):
-        edge = edge[0]
-    if not isinstance(edge, EdgeProgramManager):
-        raise PasskitError(
-            f"simulator takes what lower returns, not a {type(edge).__name__}. "
-            "Give it the EdgeProgramManager, not the result of its to_executorch."
-        )
-    return Simulator(*_results.get(edge) or (edge.exported_program(), None))
 
 
 def lowered(
@@ -117,74 +127,117 @@ def lowered(
     **options: Any,
 ) -> EdgeProgramManager:
     """Every entrance's way through the stages. ``options`` are `lower`'s own."""
-    given = (lower.__kwdefaults__ or {}) | options
-    name = quantizer_name(given, plan)
+    given = _with_saved_choices((lower.__kwdefaults__ or {}) | options, model, plan)
+    estimates |= SRAM in plan.context.options
+    saved: dict[str, SavedMethod] = {}
+    if isinstance(model, Mapping):
+        parts, edges = methods.by_method(model, inputs, given), {}
+        forget_lowering(plan.report)
+        for name, (part, example, own) in parts.items():
+            apart = replace(plan, report=Report())
+            try:
+                edges[name], saved[name] = _method(
+                    name, part, example, apart, own, estimates, explains
+                )
+            except PasskitError as error:
+                error.args = (f"In the method {name}: {error}",)
+                raise
+            finally:
+                methods.add_method(plan.report, name, apart.report)
+        edge = methods.joined(edges, given["constant_methods"], plan)
+    else:
+        edge, saved[_FORWARD] = _method(_FORWARD, model, inputs, plan, given, estimates, explains)
+        if given["constant_methods"]:
+            edge = methods.joined({_FORWARD: edge}, given["constant_methods"], plan)
+    extras_of(plan).latest = _choices_of(given, saved)
+    if explains:
+        warn_if_too_large(edge, plan)
+    return edge
+
+
+def _method(
+    method: str,
+    model: Any,
+    inputs: Any,
+    plan: Plan,
+    given: dict[str, Any],
+    estimates: bool,
+    explains: bool,
+) -> tuple[EdgeProgramManager, SavedMethod]:
+    loaded = extras_of(plan).loaded
+    wanted = (loaded and loaded.methods.get(method)) or SavedMethod()
+    name = quantizer_name(given, plan, has_mix=wanted.mix is not None)
     pipeline_of(plan).catalog.require_toolchain()
     program, example = capture(model, inputs, given["dynamic_shapes"])
+    choices.require_fit(wanted, found := choices.method_of(program))
+    if after_training(program, plan, given):
+        name, given = None, given | {"quantizer": None}
     scheme = name and scheme_of(INT8 if name == AUTO else name, given["overrides"], program, plan)
     calibration, batches, minimum = (given[k] for k in ("calibration", "validation", "min_sqnr_db"))
-    if name == AUTO:
+    if name == AUTO and wanted.mix:
+        calibration = list(map(copied, calibration_calls(program, example, calibration)))
+        calibration = without_held_out(calibration) if wanted.mix.holds_out else calibration
+    elif name == AUTO:
         calibration, batches = data_for_search(program, example, calibration, batches)
     validation = Validation(program, example, batches, minimum, given["metrics"], explains)
     report, progress = plan.report, given["progress"]
-    report.cost, report.accuracy, report.unmeasured, report.on_cpu = None, None, "", []
-    report.quantization = None
+    forget_lowering(report)
 
-    with reporter(progress if validation.is_asked or callable(progress) else False) as tell:
-        backend = {k: given[k] for k in ("dynamic_shapes", "compile_config", "generate_etrecord")}
-        job = Job(plan, program, example, calibration, validation, progress=tell, **backend)
-        if scheme and name == AUTO:
-            attempt, account = Search(job, scheme, calibration, minimum).run()
+    shown = progress if validation.is_asked or callable(progress) else False
+    with reporter(shown, is_long=name == AUTO and not wanted.mix) as tell:
+        settings = given["compile_config"], given["generate_etrecord"], bool(given["quantized_io"])
+        output = Output(*settings, method)
+        job = Job(
+            plan, program, example, calibration, validation, given["dynamic_shapes"], output, tell
+        )
+        if scheme and name == AUTO and wanted.mix:
+            chosen, taken = choices.replayed(wanted.mix, job, scheme, calibration)
+            attempt, account = job.attempt(chosen, estimates), Quantization(AUTO, taken)
+            found = replace(found, mix=wanted.mix)
+        elif scheme and name == AUTO:
+            attempt, account, chosen = Search(job, scheme, calibration, minimum).run()
+            found = replace(found, mix=choices.mix_of(chosen, given["validation"] is None))
         else:
             attempt = job.attempt(scheme or given["quantizer"], estimates)
             account = Quantization(name or "")
         edge, snapshots = attempt.lowering.edge, attempt.lowering.snapshots
-        _results[edge] = snapshots.lowered, snapshots.compiled
-        report.on_cpu = attempt.lowering.on_cpu
+        kept = Method(snapshots.lowered, snapshots.compiled, snapshots.io)
+        RESULTS[edge] = Result(plan, {_FORWARD: kept})
+        report.on_cpu, report.io = attempt.lowering.on_cpu, snapshots.io
+        report.profile = profile_of(attempt.estimate)
         if scheme:
             report.quantization = with_overrides(account, scheme, snapshots.rewritten)
         validation.explain(attempt.compiler, attempt.measured, tell)
-    if estimates or validation.is_asked:
+    if estimates or attempt.estimate or validation.is_asked:
         report.cost = attempt.cost
     validation.judge(attempt.compiler)
-    return edge
+    return edge, found
+
+
+def _with_saved_choices(given: dict[str, Any], model: Any, plan: Plan) -> dict[str, Any]:
+    """What the caller gives wins over a loaded plan."""
+    if (loaded := extras_of(plan).loaded) is None:
+        return given
+    names = list(model) if isinstance(model, Mapping) else [_FORWARD]
+    if loaded.methods and loaded.methods.keys() != set(names):
+        raise PasskitError(
+            f"The saved plan does not fit the model: it has the methods {', '.join(loaded.methods)},"
+            f" and the model {', '.join(map(str, names))}. Save a plan for this model."
+        )
+    keys = ("quantizer", "overrides", "quantized_io")
+    return given | {key: getattr(loaded, key) for key in keys if given[key] in (None, {})}
+
+
+def _choices_of(given: dict[str, Any], saved: dict[str, SavedMethod]) -> Choices | str:
+    quantizer, overrides = given["quantizer"], choices.override_names(given["overrides"])
+    if not isinstance(quantizer, str | None) or not all(
+        isinstance(p, str) for p in overrides.values()
+    ):
+        return "A plan can hold one preset's name and one set of overrides. Lower with those."
+    return Choices(quantizer, bool(given["quantized_io"]), overrides, saved)
 
 
 def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Keyword arguments as those that are `lower`'s own, and those that are `plan`'s."""
     own = {name: options[name] for name in lower.__kwdefaults__ or () if name in options}
     return own, {name: option for name, option in options.items() if name not in own}
-
-
-def as_plan(target: Any, options: dict[str, Any]) -> Plan:
-    if not isinstance(target, Plan):
-        return (not options and own_plan(target)) or make_plan(target, **options)
-    if options:
-        raise PasskitError(f"The target is a Plan already. Give {', '.join(options)} to plan().")
-    return target
-
-
-def capture(model: Any, inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Call]:
-    """The exported program, and the example call that goes with it."""
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise PasskitError(
-                "An ExportedProgram has its shapes already. Give dynamic_shapes to torch.export."
-            )
-        if inputs is None and model.example_inputs is None:
-            raise PasskitError("The program holds no example inputs. Pass some as inputs.")
-        return model, Call(*model.example_inputs) if inputs is None else as_call(inputs)
-    if not isinstance(model, torch.nn.Module):
-        raise PasskitError(
-            f"The model is a {type(model).__name__}. Give a torch.nn.Module or an ExportedProgram."
-        )
-    if inputs is None:
-        raise PasskitError("A module needs example inputs, such as (torch.randn(1, 3, 224, 224),).")
-    example = as_call(inputs)
-    try:
-        return torch.export.export(model, *example, dynamic_shapes=dynamic_shapes), example
-    except Exception as error:
-        raise PasskitError(
-            f"torch.export cannot capture the model with these inputs ({one_line(error)}). "
-            "Check that model(*inputs) runs, then see what torch.export.draft_export reports."
-        ) from error

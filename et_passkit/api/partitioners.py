@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from et_passkit.accuracy.simulation import remember_toolchains
 from et_passkit.api.plan import Plan, pipeline_of, plan
 from et_passkit.api.toolchains import as_pass_list, toolchain_for, toolchain_of
-from et_passkit.contracts.errors import PasskitWarning
+from et_passkit.contracts.errors import PasskitError, PasskitWarning
 from et_passkit.contracts.spec import CORE, EDGE_STAGES
 from et_passkit.planning.catalog import UnclaimedPartitionerError
 from et_passkit.running.audit import auditing
@@ -104,6 +104,14 @@ class WithPasses(PassesMixin, _Forwarding):
 
 def own_plan(partitioner: object) -> Plan | None:
     return partitioner.passkit_plan if isinstance(partitioner, PassesMixin) else None
+
+
+def as_plan(target: Any, options: dict[str, Any]) -> Plan:
+    if not isinstance(target, Plan):
+        return (not options and own_plan(target)) or plan(target, **options)
+    if options:
+        raise PasskitError(f"The target is a Plan already. Give {', '.join(options)} to plan().")
+    return target
 
 
 def open_seams(plan: Plan) -> AbstractContextManager[None]:

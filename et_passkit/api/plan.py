@@ -15,6 +15,7 @@ from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import Catalog, catalog
 from et_passkit.planning.ordering import order
 from et_passkit.planning.pipeline import Pipeline, Settings
+from et_passkit.planning.saved import Choices, SavedPlan
 from et_passkit.planning.selection import Selection, select
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.tables import format_table
@@ -27,6 +28,21 @@ if TYPE_CHECKING:
 
 Captured = TypeVar("Captured", "GraphModule", "ExportedProgram")
 Inputs = Sequence[Any] | None
+
+
+@dataclass
+class Extras:
+    """What only `lower` needs of a plan.
+
+    Attributes:
+        fallbacks: The targets whose partitioners take what the first one leaves.
+        loaded: The file that the plan came from. Its choices are the defaults of `lower`.
+        latest: The choices of the last lowering, or why they cannot be saved.
+    """
+
+    fallbacks: tuple[Plan, ...] = ()
+    loaded: SavedPlan | None = None
+    latest: Choices | str | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,9 +63,10 @@ class Plan:
     report: Report = field(default_factory=Report)
     _missed: set[str] = field(default_factory=set)
     _selection: Selection | None = None
+    _extras: Extras = field(default_factory=Extras)
 
     def __post_init__(self) -> None:
-        self.report.target = self.target
+        self.report.target, self.report.target_options = self.target, dict(self.context.options)
 
     @property
     def context(self) -> Context:
@@ -112,6 +129,7 @@ class Plan:
 def plan(
     target: str | Any,
     *,
+    target_options: Mapping[str, Any] | None = None,
     only: Iterable[str] | None = None,
     enable: Iterable[str] = (),
     disable: Iterable[str] = (),
@@ -125,7 +143,9 @@ def plan(
     """Find the installed passes for a target, and order them.
 
     Args:
-        target: ``"name"``, ``"name:chip"``, or a partitioner that a plugin recognises.
+        target: ``"name"``, ``"name:chip"``, or a partitioner that a plugin recognises. In a
+            list of them the first gives the passes, and `lower` offers the others what it leaves.
+        target_options: The board's settings, which ``et-passkit options TARGET`` lists.
         only: Run these passes instead of the default ones.
         enable: Also run these.
         disable: Do not run these.
@@ -138,11 +158,15 @@ def plan(
     """
     if on_failure not in ("raise", "rollback"):
         raise PasskitError(f"on_failure is {on_failure!r}. Use 'raise' or 'rollback'.")
-    found = catalog(target)
+    if not (targets := list(target) if isinstance(target, list | tuple) else [target]):
+        raise PasskitError("The list of targets is empty. Give one, such as 'xnnpack'.")
+    found = catalog(targets[0], target_options)
     named = None if only is None else canonical_names(only)
     selection = Selection(named, canonical_names(enable), canonical_names(disable), options or {})
     settings = Settings(verify, on_failure, reproducers, tuple(observers), audit=audit)
-    return Plan(found, settings, tuple(order(select(found, selection))), _selection=selection)
+    extras = Extras(tuple(plan(other, only=[]) for other in targets[1:]))
+    steps = tuple(order(select(found, selection)))
+    return Plan(found, settings, steps, _selection=selection, _extras=extras)
 
 
 def for_presets(plan: Plan, presets: Iterable[Preset]) -> Plan:
@@ -158,3 +182,11 @@ def pipeline_of(plan: Plan) -> Pipeline:
     """What the other layers need of a plan. It is no method, so that it stays out of the API."""
     settings = replace(plan._settings, observers=(plan.report, *plan._settings.observers))
     return Pipeline(plan._catalog, plan.steps, settings, plan._missed)
+
+
+def extras_of(plan: Plan) -> Extras:
+    return plan._extras
+
+
+def selection_of(plan: Plan) -> Selection:
+    return plan._selection or Selection()

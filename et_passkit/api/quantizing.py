@@ -21,10 +21,10 @@ from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.quantization import Quantization
 
 _HELD_OUT = 4  # One calibration batch in so many stands in for missing validation data.
-_USERS_FRAME = 4
+_USERS_FRAME = 5
 
 
-def quantizer_name(given: dict[str, Any], plan: Plan) -> str | None:
+def quantizer_name(given: dict[str, Any], plan: Plan, has_mix: bool = False) -> str | None:
     """None for a Quantizer, and for no quantizer. ``given`` holds `lower`'s own options."""
     quantizer, overrides = given["quantizer"], given["overrides"]
     if quantizer is None and not overrides and given["calibration"] is not None:
@@ -37,7 +37,7 @@ def quantizer_name(given: dict[str, Any], plan: Plan) -> str | None:
             )
         return FLOAT if overrides else None
     name = preset_name(quantizer, pipeline_of(plan).catalog, also=[AUTO])
-    if name == AUTO and given["min_sqnr_db"] is None:
+    if name == AUTO and given["min_sqnr_db"] is None and not has_mix:
         raise PasskitError("quantizer='auto' needs a budget. Add one, such as min_sqnr_db=20.")
     return name
 
@@ -62,7 +62,11 @@ def data_for_search(
             stacklevel=_USERS_FRAME,
         )
         return calls, calls
-    return [call for k, call in enumerate(calls) if k % _HELD_OUT != 1], calls[1::_HELD_OUT]
+    return without_held_out(calls), calls[1::_HELD_OUT]
+
+
+def without_held_out(calls: list[Call]) -> list[Call]:
+    return [call for k, call in enumerate(calls) if k % _HELD_OUT != 1]
 
 
 def with_overrides(

@@ -9,7 +9,7 @@ from typing import Any
 from executorch.export import ExportRecipe, LoweringRecipe
 from torch.export import ExportedProgram
 
-from et_passkit.api.lowering import as_plan
+from et_passkit.api.partitioners import as_plan
 from et_passkit.api.toolchains import as_pass_list, toolchain_for
 
 

@@ -69,4 +69,6 @@ def _plan_for(reproducer: Reproducer) -> Plan:
         for name, recorded in reproducer.options.items()
         if name in declared
     }
-    return plan(target, only=options, options=options)
+    return plan(
+        target, target_options=reproducer.manifest.target_options, only=options, options=options
+    )

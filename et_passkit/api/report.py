@@ -13,3 +13,9 @@ class Report(ReportData):
         from et_passkit.page import render  # Jinja would double the time of a plan.
 
         return render(self, title)
+
+    def to_header(self, name: str = "model") -> str:
+        """A C header for the program that `to_executorch` made. ``name`` begins each macro."""
+        from et_passkit.page.header import header
+
+        return header(self, name)

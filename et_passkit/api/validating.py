@@ -37,7 +37,7 @@ _AFTER_A_SEARCH = (
     "That is the best that 'auto' reached. Ask for less, calibrate on more real inputs, or leave "
     "that layer in float with overrides=."
 )
-_USERS_FRAME = 4  # Above this module's call are lowered, and lower or measure.
+_USERS_FRAME = 5  # Above this module's call are _method, lowered, and lower or measure.
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,15 @@ Enable = Annotated[
 Disable = Annotated[
     list[str] | None, typer.Option(metavar="PASS", help="Leave a pass out. Repeat, or use commas.")
 ]
+TargetOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        "-O",
+        metavar="NAME=VALUE",
+        help="A setting of the board, as 'et-passkit options' lists them. Repeat for more.",
+    ),
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,12 +69,13 @@ def plan(
     target: Annotated[str, typer.Argument(help=_TARGET)],
     enable: Enable = None,
     disable: Disable = None,
+    option: TargetOptions = None,
     as_json: Json = False,
 ) -> None:
     """Show a target's passes in order, and why each stands where it does."""
     from et_passkit.cli import listings
 
-    listings.plan(target, _names(enable), _names(disable), as_json)
+    listings.plan(target, _names(enable), _names(disable), _target_options(option), as_json)
 
 
 @app.command()
@@ -77,6 +87,14 @@ def presets(target: Annotated[str, typer.Argument(help=_TARGET)], as_json: Json 
 
 
 @app.command()
+def options(target: Annotated[str, typer.Argument(help=_TARGET)], as_json: Json = False) -> None:
+    """List the settings that a target's board and compiler have."""
+    from et_passkit.cli import listings
+
+    listings.options(target, as_json)
+
+
+@app.command()
 def lower(
     model: Annotated[
         str,
@@ -85,8 +103,29 @@ def lower(
             "which returns (model, example_inputs). It is trusted like code."
         ),
     ],
-    target: Annotated[str, typer.Option("--target", "-t", help=_TARGET)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option("--target", "-t", help=f"{_TARGET} A second takes what the first leaves."),
+    ] = None,
+    option: TargetOptions = None,
+    plan_file: Annotated[
+        Path | None,
+        typer.Option("--plan", help="Take the target and every choice from a saved plan."),
+    ] = None,
+    save_plan: Annotated[
+        Path | None, typer.Option(help="Write the target and every choice as TOML.")
+    ] = None,
+    header: Annotated[
+        Path | None, typer.Option(help="Write a C header with buffers, memory and kernels.")
+    ] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(help="Write a .bpte, which holds the example and its result.")
+    ] = None,
+    etrecord: Annotated[Path | None, typer.Option(help="Write an ETRecord.")] = None,
+    quantized_io: Annotated[
+        bool, typer.Option("--quantized-io", help="Take and give integers, not floats.")
+    ] = False,
     report: Annotated[
         Path | None, typer.Option(help="Write a report: JSON if the name ends in .json, else HTML.")
     ] = None,
@@ -109,14 +148,21 @@ def lower(
         ),
     ] = None,
     calibration: Annotated[
-        Path | None,
+        list[str] | None,
         typer.Option(
-            help="Real inputs in a .npy, .npz or .pt. Without --quantizer, implies --int8."
+            metavar="[METHOD=]PATH",
+            help="Real inputs: a folder of photographs, or a .npy, .npz or .pt. Without "
+            "--quantizer, implies --int8.",
         ),
     ] = None,
     validation: Annotated[
-        Path | None, typer.Option(help="Other real inputs, to measure accuracy on. As above.")
+        list[str] | None,
+        typer.Option(metavar="[METHOD=]PATH", help="Other real inputs, to measure accuracy on."),
     ] = None,
+    mean: Annotated[
+        str, typer.Option(metavar="R,G,B", help="Subtract this from photographs' pixels of 0 to 1.")
+    ] = "",
+    std: Annotated[str, typer.Option(metavar="R,G,B", help="Then divide them by this.")] = "",
     min_sqnr: Annotated[
         float | None,
         typer.Option(metavar="DB", help="Fail, and write no .pte, if an output is below this."),
@@ -147,24 +193,31 @@ def lower(
     verbose: Verbose = False,
 ) -> None:
     """Lower a model to a .pte through the target's passes."""
+    from et_passkit.cli.data import Data, Source
     from et_passkit.cli.lower import Job
+    from et_passkit.cli.outputs import Outputs
 
-    options = {"enable": _names(enable), "disable": _names(disable), "verify": verify}
+    sources = ([Source.parse(text) for text in given or ()] for given in (calibration, validation))
     Job(
         model=model,
-        target=target,
-        output=output,
-        report=report,
-        quantizer=_quantizer(quantizer, int8, calibration is not None),
+        targets=_names(target),
+        plan_file=plan_file,
+        outputs=Outputs(output, report, header, save_plan, bundle, etrecord),
+        data=Data(next(sources), next(sources), _numbers("--mean", mean), _numbers("--std", std)),
+        quantizer=_quantizer(quantizer, int8, bool(calibration) and plan_file is None),
         overrides=dict(map(_override, _names(override))),
-        calibration=calibration,
-        validation=validation,
+        quantized_io=quantized_io,
         min_sqnr=min_sqnr,
         tune=tune or sram_limit is not None,
         sram_limit=sram_limit,
         compare=compare,
-        plan_options=options
-        | {
+        choices={
+            "enable": _names(enable),
+            "disable": _names(disable),
+            "target_options": _target_options(option),
+        },
+        settings={
+            "verify": verify,
             "audit": audit,
             "on_failure": "rollback" if rollback else "raise",
             "reproducers": reproducers,
@@ -213,6 +266,21 @@ def check(
 
 def _names(given: list[str] | None) -> list[str]:
     return [name for text in given or () for name in text.split(",") if name.strip()]
+
+
+def _numbers(flag: str, text: str) -> list[float]:
+    try:
+        return list(map(float, text.strip("[]() ").replace(",", " ").split()))
+    except ValueError as error:
+        raise PasskitError(f"{flag} {text} is not numbers, as in 0.485,0.456,0.406.") from error
+
+
+def _target_options(given: list[str] | None) -> dict[str, str]:
+    pairs = [text.partition("=") for text in given or ()]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise PasskitError(f"--option {name} is not NAME=VALUE, as in sram_kib=512.")
+    return {name: setting for name, _, setting in pairs}
 
 
 def _quantizer(named: str | None, int8: bool, is_calibrated: bool) -> str | None:

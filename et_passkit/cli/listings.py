@@ -1,4 +1,4 @@
-"""``et-passkit plugins``, ``et-passkit plan`` and ``et-passkit presets``"""
+"""``et-passkit plugins``, ``plan``, ``presets`` and ``options``"""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import catalog
 from et_passkit.planning.discovery import Plugin, discover
 from et_passkit.planning.presets import presets_of
+from et_passkit.planning.target_options import options_of
 
 
 def plugins(as_json: bool) -> None:
@@ -31,8 +32,10 @@ def plugins(as_json: bool) -> None:
             print(f"{plugin['name']}: {problem}")
 
 
-def plan(target: str, enable: list[str], disable: list[str], as_json: bool) -> None:
-    made = et_passkit.plan(target, enable=enable, disable=disable)
+def plan(
+    target: str, enable: list[str], disable: list[str], board: dict[str, str], as_json: bool
+) -> None:
+    made = et_passkit.plan(target, target_options=board, enable=enable, disable=disable)
     on, off = ([_step(step) for step in steps] for steps in (made.steps, made.off))
     if as_json:
         print(json.dumps({"target": made.target, "passes": on, "off": off}, indent=1, default=repr))
@@ -66,6 +69,24 @@ def presets(target: str, as_json: bool) -> None:
     print_table(
         ("name", "summary", "adds passes"), (list(map(_cell, row.values())) for row in rows)
     )
+
+
+def options(target: str, as_json: bool) -> None:
+    rows = [
+        {
+            "name": o.name,
+            "kind": o.kind.__name__.lower(),
+            "summary": o.summary,
+            "choices": [*o.choices],
+        }
+        for o in options_of(catalog(target).target).values()
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=1))
+        return
+    from et_passkit.cli.terminal import print_table
+
+    print_table(list(rows[0]), (list(map(_cell, row.values())) for row in rows))
 
 
 def _describe(plugin: Plugin) -> dict[str, Any]:

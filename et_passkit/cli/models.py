@@ -9,6 +9,7 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -69,15 +70,31 @@ def files_read() -> Iterator[set[Path]]:
     found.update(Path(file) for file in imported if isinstance(file, str))
 
 
-def load_model(argument: str) -> ExportedProgram:
+@dataclass(frozen=True)
+class Model:
+    """``methods`` has only ``forward``, unless the user named them."""
+
+    methods: dict[str, ExportedProgram]
+    constant_methods: dict[str, Any] | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return list(self.methods) == ["forward"]
+
+    def each(self, by_method: dict[str, Any]) -> Any:
+        """As `lower` takes it."""
+        return by_method.get("forward") if self.is_plain else by_method
+
+
+def load_model(argument: str) -> Model:
     import torch
 
-    from et_passkit.api.lowering import capture
+    from et_passkit.api.capturing import capture
 
     if not _is_function(argument):
         try:
             with Path(argument).open("rb") as file:  # By name, torch insists on the suffix .pt2.
-                return capture(torch.export.load(file), None, None)[0]
+                return Model({"forward": capture(torch.export.load(file), None, None)[0]})
         except PasskitError:
             raise
         except Exception as error:
@@ -85,17 +102,20 @@ def load_model(argument: str) -> ExportedProgram:
                 f"{argument} cannot be loaded ({one_line(error)}). It may be damaged, or use "
                 f"operators or a torch that are not installed here. {_HOW}"
             ) from error
-    made = _call(argument)
-    if isinstance(made, torch.export.ExportedProgram):
-        return capture(made, None, None)[0]
-    if not (
-        isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], torch.nn.Module)
-    ):
-        raise PasskitError(
-            f"{argument} returned a {type(made).__name__}. It must return (model, example_inputs), "
-            "or an ExportedProgram."
-        )
-    return capture(made[0], made[1], None)[0]
+    match made := _call(argument):
+        case torch.export.ExportedProgram():
+            return Model({"forward": capture(made, None, None)[0]})
+        case (torch.nn.Module() as model, inputs, *constants) if len(constants) < 2:
+            return Model({"forward": capture(model, inputs, None)[0]}, *constants)
+        case (dict() as models, dict() as inputs, *constants) if len(constants) < 2:
+            methods = {
+                name: capture(one, inputs.get(name), None)[0] for name, one in models.items()
+            }
+            return Model(methods, *constants)
+    raise PasskitError(
+        f"{argument} returned a {type(made).__name__}. It must return (model, example_inputs), "
+        "two dictionaries of them by method, or an ExportedProgram."
+    )
 
 
 def _is_function(argument: str) -> bool:

@@ -15,8 +15,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from et_passkit.contracts.errors import PasskitWarning
+from et_passkit.reporting.progress import narrate
 from et_passkit.reporting.tables import format_table
 
+_MANY_STEPS = 50
 Say = Callable[..., None]
 """``say(activity)``, or ``say(activity, done, total)`` where the end is in sight."""
 
@@ -31,7 +33,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def working(verbose: bool, narrates: bool = False) -> Iterator[Say]:
     """Show progress on a terminal, and our warnings once the work has ended.
 
-    With ``narrates``, a pipe gets a line for each tenth of the work that has a known end.
+    A pipe gets lines for work of many steps, and with ``narrates`` for all that has a known end.
     """
     with ExitStack() as stack:
         caught: list[warnings.WarningMessage] = []
@@ -58,8 +60,8 @@ def working(verbose: bool, narrates: bool = False) -> Iterator[Say]:
         def say(activity: str, done: int = 0, total: int | None = None) -> None:
             bar.tasks[0].total = total  # update() cannot go back to an unknown total.
             bar.update(task, description=activity, completed=done)
-            if narrates and bar.disable and total and done * 10 % total < 10:
-                print(f"{activity}: {done} of {total}", file=screen, flush=True)
+            if bar.disable and total and (narrates or total >= _MANY_STEPS):
+                narrate(screen, activity, done, total)
 
         yield say
 

@@ -45,11 +45,13 @@ class Context:
         target: The target being planned, which may be another plugin's.
         chip: One of that target's chips, or None when it is unknown.
         partitioner: The partitioner that the plan was made from, if any.
+        options: The user's ``target_options``, checked against `Target.options`.
     """
 
     target: str
     chip: str | None = None
     partitioner: Any = None
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,23 @@ class Preset:
             raise PasskitError(f"A preset cannot be called {self.name!r}. Name it like 'a16w8'.")
 
 
+@dataclass(frozen=True)
+class Option:
+    """A setting of the board or its compiler, which users give in ``target_options``.
+
+    Attributes:
+        summary: One line for listings.
+        kind: ``str``, ``int``, ``float``, ``bool``, ``list`` of words, or ``pathlib.Path``.
+        choices: The values allowed, if they are few.
+    """
+
+    name: str
+    summary: str
+    _: KW_ONLY
+    kind: type = str
+    choices: Sequence[str] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """What a plugin knows about the target that is named after its entry point.
@@ -189,6 +208,9 @@ class Target:
             `readers` are wide.
         seams: The places in the backend's ``preprocess`` at which `Toolchain.open_seams` runs
             passes, in order. At the first, a delegate is still in the edge dialect.
+        options: What users may set in ``target_options``. Hooks find them in `Context.options`.
+        check_options: For what `Option` cannot say. From a context it gives the options as they
+            are to be recorded, or raises `PasskitError`. It must not import torch.
     """
 
     chips: Sequence[str] = ()
@@ -200,6 +222,8 @@ class Target:
     wide_preset: str | None = None
     widens_results: bool = False
     seams: Sequence[str] = ()
+    options: Sequence[Option] = ()
+    check_options: Lazy | None = None
 
     def claims(self, partitioner: object) -> bool:
         ancestry = (f"{cls.__module__}.{cls.__qualname__}" for cls in type(partitioner).__mro__)

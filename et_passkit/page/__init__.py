@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jinja2
 
 from et_passkit.page.cost_plot import cost_plot
 from et_passkit.page.error_plot import plot
 from et_passkit.page.pictures import draw
+from et_passkit.reporting.deployment import ProfileRow
 from et_passkit.reporting.records import Location, Remark
 from et_passkit.reporting.report import ReportData
 
@@ -28,6 +29,7 @@ def render(report: ReportData, title: str) -> str:
         report=report,
         title=title or "Report",
         group=_group,
+        paired=_paired,
         draw=draw,
         plot=plot,
         cost_plot=cost_plot,
@@ -37,3 +39,11 @@ def render(report: ReportData, title: str) -> str:
 def _group(remarks: Iterable[Remark]) -> list[tuple[tuple[str, Location | None, str], int]]:
     """A layer that is used many times gives the same remark from the same line each time."""
     return Counter((r.operator, r.location, r.text) for r in remarks).most_common()
+
+
+def _paired(
+    ours: Sequence[ProfileRow], stock: Sequence[ProfileRow]
+) -> list[tuple[ProfileRow | None, ProfileRow | None]]:
+    """Our rows, and then those of the lines that cost only stock anything."""
+    sides = [{(row.location, row.module): row for row in rows} for rows in (ours, stock)]
+    return [(sides[0].get(line), sides[1].get(line)) for line in sides[0] | sides[1]]

@@ -9,6 +9,7 @@ from et_passkit.contracts.errors import PasskitError, did_you_mean
 from et_passkit.contracts.spec import CORE, Context, Target, canonical, canonical_names, resolve
 from et_passkit.contracts.step import Step
 from et_passkit.planning.discovery import Plugin, discover
+from et_passkit.planning.target_options import with_target_options
 
 
 class UnclaimedPartitionerError(PasskitError):
@@ -34,13 +35,15 @@ class Catalog:
             raise PasskitError(f"Cannot lower for {self.context.target}: {lacking}")
 
 
-def catalog(target: str | Any) -> Catalog:
+def catalog(target: str | Any, target_options: Any = None) -> Catalog:
     plugins = discover()
     context = _read_name(target) if isinstance(target, str) else _claim(target, plugins)
     owners = [plugin for plugin in plugins if plugin.name == context.target]
     declared = _declaration(owners)
     if context.chip and owners:
         context = replace(context, chip=_find_chip(context, declared))
+    if owners:
+        context = with_target_options(context, declared, target_options)
 
     steps, faults, known = [], [], {plugin.name for plugin in plugins}
     for plugin in plugins:
@@ -59,6 +62,8 @@ def catalog(target: str | Any) -> Catalog:
         ]
     if context.target not in known:
         raise _unknown_target(context.target, known, faults)
+    if not owners:  # A namespace of other plugins' passes. They were chosen without the sizes.
+        context = with_target_options(context, declared, target_options)
     _reject_duplicates(steps)
     for plugin in owners:
         for name, options in plugin.core_passes(context).items():

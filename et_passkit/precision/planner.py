@@ -112,7 +112,10 @@ class Planner:
         mix = Mix.of(moves)
         layers = {layer: INT8 for group in mix.narrowed for layer in group.layers}
         weights = {weight.name: rounded for weight, rounded in self._weights(mix)}
-        return replace(self.start, layers=layers, weights=weights)
+        levels = {
+            w.name: count for group, count in self._levels(mix).items() for w in group.weights
+        }
+        return replace(self.start, layers=layers, weights=weights, levels=levels)
 
     def _noise(self, moves: tuple[Move, ...]) -> float:
         mix = Mix.of(moves)
@@ -142,17 +145,19 @@ class Planner:
         return group.waits_for_weights and group.saving(False, 0) > _WORTHWHILE * self.cost
 
     def _weights(self, mix: Mix) -> list[tuple[Weight, Rounded]]:
+        levels = self._levels(mix).items()
+        return [(w, self._rounded(w, count)) for group, count in levels for w in group.weights]
+
+    def _levels(self, mix: Mix) -> dict[Group, int]:
         """Compensated rounding also gives the other int8 layers less noise, at no cost."""
-        levels = dict.fromkeys(self._in_int8(mix) if mix != Mix() else (), _ALL_LEVELS) | {
-            **mix.levels
-        }
-        return [(w, self._rounded(w, n)) for group, n in levels.items() for w in group.weights]
+        rounded = self._in_int8(mix) if mix != Mix() else []
+        return {**dict.fromkeys(rounded, _ALL_LEVELS), **mix.levels}
 
     def _in_int8(self, mix: Mix) -> list[Group]:
         return [group for group in self.groups if group in mix.narrowed or not self.is_wide]
 
     def _round(self, weight: Weight, levels: int) -> Rounded:
-        return self._rounder.round(weight, _steps(weight, levels))
+        return self._rounder.round(weight, weight.steps_for(levels))
 
 
 def _nodes(groups: Iterable[Group]) -> set[Node]:
@@ -163,16 +168,12 @@ def _values(weights: Iterable[tuple[Weight, Rounded]]) -> dict[Node, torch.Tenso
     return {weight.quantize: rounded.values for weight, rounded in weights}
 
 
-def _steps(weight: Weight, levels: int) -> torch.Tensor:
-    return weight.steps * max(weight.largest_code / levels, 1)
-
-
 def _weight_share(group: Group, levels: int | None) -> float:
     """How far a compressor shrinks the weights, going by the entropy of their codes."""
     if levels is None:
         return 1.0
     before = sum(_bits(weight, weight.steps) for weight in group.weights)
-    return sum(_bits(w, _steps(w, levels)) for w in group.weights) / before if before else 1.0
+    return sum(_bits(w, w.steps_for(levels)) for w in group.weights) / before if before else 1.0
 
 
 def _bits(weight: Weight, steps: torch.Tensor) -> float:

@@ -34,13 +34,13 @@ class Quantized:
 
     Attributes:
         unfolded: The same graph with its float weights, each behind a quantize of its own.
-        first_batch: The first that it was calibrated on.
+        batches: The first that it was calibrated on, as many as were kept.
         shared: What ``core.share_weight_scales`` did.
     """
 
     program: ExportedProgram
     unfolded: Program
-    first_batch: Call
+    batches: list[Call]
     shared: Shared
 
 
@@ -52,6 +52,7 @@ def quantize(
     dynamic_shapes: Any,
     scheme: Scheme | None = None,
     sharing: ShareWeightScales | None = None,
+    keeps_batches: bool = False,
 ) -> Quantized:
     """``scheme`` is what the quantizer was made from, unless it is the user's."""
     source = Program(program)
@@ -60,7 +61,9 @@ def quantize(
     calls, kept = calibration_calls(program, example, calibration), list[Call]()
     is_refined = scheme is not None and not scheme.is_vendors_own
     observed, first_batch = observe(
-        program, quantizer, _keeping(calls, kept) if is_refined or sharing else calls
+        program,
+        quantizer,
+        _keeping(calls, kept) if is_refined or sharing or keeps_batches else calls,
     )
     if is_refined:
         leave_headroom(observed)
@@ -78,13 +81,13 @@ def quantize(
     for weight in changed:  # After the copy, which keeps the float weights.
         weight.set_values(rounded[weight.name].values)
     state = {name: tensor for name, tensor in initial.items() if name in _mutated_state(converted)}
-    internals.fold_quantized_weights(converted, _computed_from(state, converted))
+    internals.fold_quantized_weights(converted, computed_from(state, converted))
     for module in (unfolded.module, converted):  # Last, because folding runs in-place operators.
         _set_copies(module, state)
     if dynamic_shapes is None:
         dynamic_shapes = dynamic_shapes_of(source, pytree.tree_leaves(example))
     exported = torch.export.export(converted, *example, dynamic_shapes=dynamic_shapes)
-    return Quantized(exported, unfolded, first_batch, shared)
+    return Quantized(exported, unfolded, kept or [first_batch], shared)
 
 
 def observe(
@@ -122,7 +125,7 @@ def _mutated_state(module: torch.fx.GraphModule) -> frozenset[str]:
     return program.mutated - {node.name for node in program.user_inputs()}
 
 
-def _computed_from(state: Collection[str], module: torch.fx.GraphModule) -> set[torch.fx.Node]:
+def computed_from(state: Collection[str], module: torch.fx.GraphModule) -> set[torch.fx.Node]:
     """torchao takes every buffer for a constant, and would freeze these at their present values."""
     found = {node for node in module.graph.find_nodes(op="get_attr") if node.target in state}
     for node in module.graph.nodes:

@@ -21,6 +21,7 @@ class Scheme:
         presets: Those of the target, by name.
         layers: The presets that a search has chosen.
         weights: The weights that it has rounded, by name.
+        levels: The largest code of each of those.
     """
 
     presets: Mapping[str, Preset]
@@ -28,6 +29,7 @@ class Scheme:
     overrides: Overrides = field(default_factory=Overrides)
     layers: Mapping[Layer, str] = field(default_factory=dict)
     weights: Mapping[str, Rounded] = field(default_factory=dict)
+    levels: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:

@@ -59,6 +59,10 @@ class Weight:
         args = arguments(self.quantize)
         return min(args["quant_max"], -args["quant_min"])
 
+    def steps_for(self, levels: int) -> Tensor:
+        """Those with which no code is larger than ``levels``."""
+        return self.steps * max(self.largest_code / levels, 1)
+
     def set_steps(self, steps: Tensor) -> None:
         factors = steps / self.steps
         for quantize in filter(None, (self.quantize, self.bias)):

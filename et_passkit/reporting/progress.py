@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import TextIO
 
 Progress = Callable[[str, int, int], None]
 """``progress(label, done, total)``"""
 
 
+def narrate(log: TextIO, label: str, done: int, total: int) -> None:
+    """A line for each tenth of the work, which suits a pipe or a file."""
+    if done * 10 % total < 10:
+        print(f"{label}: {done} of {total}", file=log, flush=True)
+
+
 @contextmanager
-def reporter(progress: bool | Progress) -> Iterator[Progress]:
-    """The caller's function, or a bar that is drawn if stderr is a terminal."""
+def reporter(progress: bool | Progress, is_long: bool = False) -> Iterator[Progress]:
+    """The caller's function, or a bar that is drawn if stderr is a terminal.
+
+    Work that ``is_long`` writes lines to any other stderr.
+    """
     if callable(progress):
         yield progress
         return
@@ -21,7 +33,7 @@ def reporter(progress: bool | Progress) -> Iterator[Progress]:
     from rich import progress as bars
 
     if not (progress and console.Console(stderr=True).is_terminal):
-        yield lambda label, done, total: None
+        yield partial(narrate, sys.stderr) if progress and is_long else lambda *_: None
         return
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
     with (

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from et_passkit.contracts.errors import PassError
 from et_passkit.reporting.accuracy import Accuracy
+from et_passkit.reporting.deployment import IO, Firmware, ProfileRow, profile_text
 from et_passkit.reporting.formats import Format
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.quantization import Quantization
@@ -26,6 +27,10 @@ class ReportData(Observer):
         unmeasured: Why there is no ``accuracy``, if a lowering had a reason.
         on_cpu: Each operator that no delegate took, with the backend's reason.
         quantization: What was chosen, if the quantizer was named.
+        profile: Where the vendor's estimate goes, the largest part first.
+        firmware: Set once the result has been serialised with `to_executorch`.
+        methods: For several methods, each one's own report, without the passes. The other fields
+            then hold the sum of their costs and the worst accuracy.
     """
 
     target: str = ""
@@ -36,6 +41,12 @@ class ReportData(Observer):
     unmeasured: str = ""
     on_cpu: list[Remark] = field(default_factory=list)
     quantization: Quantization | None = None
+    target_options: dict[str, Any] = field(default_factory=dict)
+    io: IO | None = None
+    profile: list[ProfileRow] = field(default_factory=list)
+    stock_profile: list[ProfileRow] = field(default_factory=list)
+    firmware: Firmware | None = None
+    methods: dict[str, ReportData] = field(default_factory=dict)
 
     def after_pass(self, record: PassRecord) -> None:
         self.passes.append(record)
@@ -64,7 +75,7 @@ class ReportData(Observer):
             elif record.caveat:
                 lines.append(f"{record.name}: {record.caveat}: {record.verdict.detail}")
             lines += remark_lines(record.name, record.remarks)
-        return "\n".join([*lines, *remark_lines("backend", self.on_cpu), accuracy_text(self)])
+        return "\n".join([*lines, *remark_lines("backend", self.on_cpu), result_text(self)])
 
     def to_json(self) -> str:
         return _FORMAT.dump(self)
@@ -74,6 +85,11 @@ class ReportData(Observer):
         return _FORMAT.load(text, cls, required=("target", "passes"))
 
 
+def forget_lowering(report: ReportData) -> None:
+    report.cost = report.accuracy = report.quantization = report.io = report.firmware = None
+    report.unmeasured, report.on_cpu, report.profile, report.methods = "", [], [], {}
+
+
 def remark_lines(speaker: str, remarks: Iterable[Remark]) -> list[str]:
     texts = list(dict.fromkeys(map(str, remarks)))
     if len(texts) > _REMARKS_SHOWN:
@@ -81,7 +97,21 @@ def remark_lines(speaker: str, remarks: Iterable[Remark]) -> list[str]:
     return [f"{speaker}: {text}" for text in texts]
 
 
-def accuracy_text(report: ReportData) -> str:
+def result_text(report: ReportData) -> str:
+    """What came of the latest lowering, apart from its cost."""
+    if report.methods:
+        return "\n".join(
+            "\n".join(filter(None, (f"\nmethod {name}", str(own.cost or ""), result_text(own))))
+            for name, own in report.methods.items()
+        )
+    parts = (
+        [profile_text(report.profile, report.cost.unit)] if report.profile and report.cost else []
+    )
+    parts += [str(report.io)] if report.io and report.io.is_quantized else []
+    return "\n".join([*parts, _accuracy_text(report)])
+
+
+def _accuracy_text(report: ReportData) -> str:
     reason = report.unmeasured or "the verdicts are of the passes alone"
     text = str(report.accuracy or f"accuracy: not measured ({reason})")
     chosen = report.quantization

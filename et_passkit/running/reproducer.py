@@ -64,6 +64,7 @@ class Manifest(msgspec.Struct, rename={"pass_name": "pass"}):
     error: str
     versions: dict[str, str]
     limit_db: float | None = None
+    target_options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Reproducer:
                 **{other.distribution: other.version for other in pipeline.steps},
             },
             limit_db=limit_db,
+            target_options=dict(pipeline.catalog.context.options),
         )
         options = {other.name: dict(other.spec.options) for other in pipeline.steps}
         return cls(manifest, program.exported or _export(program, inputs), inputs, options)

@@ -9,7 +9,12 @@ from typing import Any, ClassVar
 
 import torch
 from executorch import exir
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+)
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
@@ -30,11 +35,15 @@ class OperatorCost:
         node: The node that causes it, in any graph that has kept the model's source lines.
         floor: What would be left if its weights took no time to read. Give it only if the compiler
             compresses weights, so that fewer levels are read faster.
+        bound: ``"compute"`` or ``"memory"``, if the compiler says which it waits for.
+        is_guessed: The compiler did not name the node, which is that of a neighbour.
     """
 
     node: Node
     value: float
     floor: float | None = None
+    bound: str = ""
+    is_guessed: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,9 +61,18 @@ class Toolchain:
 
     Attributes:
         simulator: What runs the vendor's delegates on this machine, as reports are to name it.
+        has_own_kernels: The result calls kernels that only the device has, and no delegate. It is
+            simulated on their definitions in PyTorch.
+        always_estimates: `estimate` costs little and disturbs nothing, so `lower` uses it too.
+        survives_fork: The compiler works in a forked process, so `tune` may use every core.
+        method: The name under which the method that is being lowered will be serialised.
     """
 
     simulator: ClassVar[str] = ""
+    has_own_kernels: ClassVar[bool] = False
+    always_estimates: ClassVar[bool] = False
+    survives_fork: ClassVar[bool] = False
+    method: str = "forward"
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -111,10 +129,11 @@ class Toolchain:
     ) -> EdgeProgramManager:
         """Convert to edge, run ``passes`` and partition. ``program`` is private and may change.
 
-        ``options`` are those of ExecuTorch's ``to_edge_transform_and_lower``.
+        The first partitioner is the vendor's. Any others take what it leaves. ``options`` are
+        those of ExecuTorch's ``to_edge_transform_and_lower``.
         """
         passes = list(passes)
-        for partitioner in partitioners:
+        for partitioner in partitioners[:1]:
             program = self.prepare(program, partitioner)
             passes += self.backend_passes(program, partitioner, ())
         return exir.to_edge_transform_and_lower(program, passes, list(partitioners), **options)
@@ -124,6 +143,20 @@ class Toolchain:
     ) -> tuple[EdgeProgramManager, Estimate | None]:
         """Call ``lower`` once, and collect what the vendor's compiler says meanwhile."""
         return lower(), None
+
+    def prefers_less_memory(self) -> bool:
+        """Whether the user has told the compiler that SRAM counts for more than time."""
+        return False
+
+    def to_executorch(
+        self, edge: EdgeProgramManager, config: ExecutorchBackendConfig
+    ) -> ExecutorchProgramManager:
+        """Serialise as the vendor's devices need it. ``edge`` is private and may change."""
+        return edge.to_executorch(config)
+
+    def scratch_bytes(self, delegate: LoweredBackendModule) -> int:
+        """What a delegate takes from the runtime's temporary allocator while it runs."""
+        return 0
 
     def refusals(self, refused: Callable[[Node, str], None]) -> AbstractContextManager[Any]:
         """In it, ``refused(node, reason)`` is called for what the partitioner leaves to the CPU.

@@ -3,46 +3,58 @@
 from __future__ import annotations
 
 import importlib.util
+import pkgutil
 from typing import Any
 
 from et_passkit import Context, PassSpec, Target, hookimpl
-from et_passkit_arm import legal, rules
+from et_passkit_arm import board, legal, rules
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+_CORTEX, _CORES = "cortex-m", "0 0plus 3 4 7 23 33 35p 55 85".split()
 _PARTITIONERS = ["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"]
 
 
 @hookimpl
 def declare_target(context: Context) -> Target:
     return Target(
-        chips=[f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes],
+        chips=[f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes]
+        + [f"{_CORTEX}{core}" for core in _CORES],
         partitioners=_PARTITIONERS,
         chip_of=_chip_of,
-        toolchain="et_passkit_arm.toolchain:EthosU",
+        toolchain=_toolchain,
         missing=_missing,
         presets=rules.PRESETS,
         wide_preset="a16w8",
         widens_results=True,
         seams=rules.SEAMS,
+        options=board.OPTIONS,
+        check_options=board.checked,
     )
 
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
+    if _is_cortex_m(context):
+        return rules.CLEANUPS | {"core.remove_redundant_ops": {}}
     if _is_other_tosa_backend(context):
         return rules.CLEANUPS
     passes = rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
-    return passes | (rules.FOR_SLOW_WEIGHTS if _has_slow_weights(context) else {})
+    return passes | (rules.FOR_SLOW_WEIGHTS if board.memory_of(context).has_slow_weights else {})
 
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    speed = rules.speed_passes(context.chip, on_by_default=not _is_other_tosa_backend(context))
+    if _is_cortex_m(context):
+        return []
+    is_ethos_u = not _is_other_tosa_backend(context)
+    speed = rules.speed_passes(context.chip, board.memory_of(context), on_by_default=is_ethos_u)
     return [*speed, *rules.WIDE_PASSES]
 
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
+    if _is_cortex_m(context):
+        return []
     return [
         PassSpec(
             "arm.sum_keepdim",
@@ -64,6 +76,8 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
 
 @hookimpl
 def annotate_layout(context: Context) -> list[PassSpec]:
+    if _is_cortex_m(context):
+        return []
     return [
         PassSpec(
             "arm.annotate_channels_last",
@@ -94,12 +108,13 @@ def _has_u55_limits(context: Context) -> bool:
     return "u85" not in (context.chip or "")
 
 
-def _has_slow_weights(context: Context) -> bool:
-    """Whether they lie in flash or DRAM. By default, only the U85 has them in SRAM."""
-    flags = getattr(getattr(context.partitioner, "compile_spec", None), "compiler_flags", None)
-    if flags:
-        return not any("Sram_Only" in flag for flag in flags)
-    return context.chip is not None and "u85" not in context.chip
+def _toolchain(context: Context) -> Any:
+    address = "cortex_m:CortexM" if _is_cortex_m(context) else "toolchain:EthosU"
+    return pkgutil.resolve_name(f"et_passkit_arm.{address}")(context)
+
+
+def _is_cortex_m(context: Context) -> bool:
+    return (context.chip or "").startswith(_CORTEX)
 
 
 def _is_other_tosa_backend(context: Context) -> bool:

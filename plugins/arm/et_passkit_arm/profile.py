@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ethosu.vela import stats_writer, vela
@@ -14,6 +16,7 @@ from torch.fx import GraphModule, Node
 from et_passkit import OperatorCost, Toolchain
 
 _SLOW_MEMORIES = ("DRAM AC", "OnFlash AC", "OffFlash AC")
+_SUFFIXES = re.compile(r"(_copy|_transpose|_reducesum)+$")  # Vela adds these to a tensor's name.
 _WAITING = 0.9  # An operator waits for a memory that is busy for this share of its cycles.
 _MOST_FUSED = 8  # Nodes between an operator and the tensor after which Vela names it.
 
@@ -41,8 +44,7 @@ def profiling(toolchain: Toolchain) -> Iterator[list[OperatorCost]]:
             header, rows = stats_writer.postprocess_regor_performance_database(
                 arch, database, report
             )
-            found = (_cost(dict(zip(header, row, strict=True)), nodes) for row in rows)
-            costs.extend(filter(None, found))
+            costs.extend(_costs([dict(zip(header, row, strict=True)) for row in rows], nodes))
         return summarise(*args, **kwargs)
 
     with (
@@ -53,16 +55,26 @@ def profiling(toolchain: Toolchain) -> Iterator[list[OperatorCost]]:
         yield costs
 
 
-def _cost(row: Mapping[str, str], nodes: Mapping[str, Node]) -> OperatorCost | None:
-    named, cycles = nodes.get(row["Name"].partition("/")[0]), float(row["Op Cycles"])
-    if named is None or not cycles:
-        return None
+def _costs(rows: list[dict[str, str]], nodes: Mapping[str, Node]) -> Iterator[OperatorCost]:
+    """An operator that Vela has made up prepares for the next one, and goes with that."""
+    named = [nodes.get(row["Name"].partition("/")[0]) for row in rows]
+    for place, row in enumerate(rows):
+        stem = nodes.get(_SUFFIXES.sub("", row["Name"]))
+        node = next(filter(None, (named[place], stem, *named[place:], *reversed(named))), None)
+        if node and float(row["Op Cycles"]):
+            yield replace(_cost(row, node), is_guessed=named[place] is None)
+
+
+def _cost(row: Mapping[str, str], named: Node) -> OperatorCost:
+    cycles = float(row["Op Cycles"])
     kind = row["Original Operator"].casefold()
     waits = "conv" in kind and max(float(row[m]) for m in _SLOW_MEMORIES) > _WAITING * cycles
     floor = max(float(row["NPU"]), float(row["SRAM AC"]))
     if floor > _WAITING * cycles:  # The NPU's own figure includes the wait for buffered weights.
         floor = cycles * float(row["Util% (MAC)"]) / 100
-    return OperatorCost(_origin(named, kind), cycles, floor if waits else None)
+    is_waiting = max(float(row[m]) for m in (*_SLOW_MEMORIES, "SRAM AC")) > _WAITING * cycles
+    bound = "memory" if is_waiting else "compute"
+    return OperatorCost(_origin(named, kind), cycles, floor if waits else None, bound)
 
 
 def _origin(named: Node, kind: str) -> Node:

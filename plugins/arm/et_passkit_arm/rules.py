@@ -6,6 +6,7 @@ import pkgutil
 from typing import Any
 
 from et_passkit import Context, PassSpec, Preset
+from et_passkit_arm.board import Memory
 from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
 
 FAMILIES = ("u55", "u65", "u85")
@@ -59,7 +60,7 @@ PRESETS = [
 ]
 
 
-def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
+def speed_passes(chip: str | None, memory: Memory, on_by_default: bool) -> list[PassSpec]:
     family = next((family for family in FAMILIES if chip and family in chip), "")
 
     def rule(factory: str, summary: str, on: tuple[str, ...] = FAMILIES, **fields: Any) -> PassSpec:
@@ -148,7 +149,8 @@ def speed_passes(chip: str | None, on_by_default: bool) -> list[PassSpec]:
             "pack_pixels:PackPixels",
             "Convolve pairs of pixels where an image has few channels",
             assumes_finite=True,
-            on=("u55", "u85"),  # The U65 would spill the packed result of a large image to DRAM.
+            # The packed result of a large image would spill from a cache to DRAM.
+            on=() if memory.spills or not family else FAMILIES,
             options={"chains_elementwise": family == "u85"},
             after=[
                 "core.fold_batch_norm",

@@ -45,8 +45,10 @@ def opened(
     toolchain: Toolchain,
     seams: Seams,
     compile_spec: Any,
-    cost: Callable[[ExportedProgram], float] | None,
+    new_cost: Callable[[], Callable[[ExportedProgram], float] | None],
 ) -> AbstractContextManager[None]:
+    """``new_cost`` gives the estimate for one delegate."""
+
     def insert(configure: Callable[..., None], manager: Any, program: ExportedProgram) -> None:
         if manager.tosa_spec != compile_spec.tosa_spec:  # Another partitioner's delegate.
             return configure(manager, program)
@@ -54,7 +56,7 @@ def opened(
             _passes.NormalizeDelegateIOLayoutPass, [SeamPass(seams, EDGE, {})]
         )
         configure(manager, program)
-        last = SeamPass(seams, TOSA, {"kernel": dialect.kernel, "cost": cost})
+        last = SeamPass(seams, TOSA, {"kernel": dialect.kernel, "cost": new_cost()})
         return manager.insert_passes_after(_passes.EnsureUniqueOutputNodesPass, [last])
 
     return toolchain.intercept(_passes.ArmPassManager, "_configure_pass_insertions", insert)

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from ethosu.vela import vela
 from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec, EthosUPartitioner
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+)
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from et_passkit import Auditor, Context, Estimate, PasskitError, PasskitWarning, Seams, Toolchain
+from et_passkit import Auditor, Context, Estimate, PasskitWarning, Seams, Toolchain
 from et_passkit_arm import audit, presets, reference_model
+from et_passkit_arm.board import memory_of
+from et_passkit_arm.compile_specs import compile_spec_of, run_vela
 from et_passkit_arm.profile import profiling
 from et_passkit_arm.seams import opened
 from et_passkit_arm.tosa.estimator import Estimator
@@ -28,6 +37,12 @@ _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 class EthosU(Toolchain):
     simulator = "the TOSA reference model"
+    always_estimates = survives_fork = True
+
+    def session(self) -> AbstractContextManager[Any]:
+        if self.context.partitioner is not None or not self.context.options:
+            return nullcontext()
+        return self.intercept(vela, "main", partial(run_vela, self.context))
 
     def partitioner(self, quantized: bool) -> EthosUPartitioner:
         spec = compile_spec_of(self.context)
@@ -64,7 +79,7 @@ class EthosU(Toolchain):
             return compiled
 
         if recording := _recording.get():
-            partitioners = list(map(recording.watch, partitioners))
+            partitioners = [*map(recording.watch, partitioners[:1]), *partitioners[1:]]
         # The command stream cannot be simulated, and the backend drops the graph behind it.
         with self.intercept(EthosUBackend, "_compile_tosa_flatbuffer", keep_graph):
             edge = super().lower(program, passes, partitioners, **options)
@@ -86,6 +101,25 @@ class EthosU(Toolchain):
             return edge, None
         return edge, replace(estimate_of(edge, recording.summaries), operators=profile)
 
+    def prefers_less_memory(self) -> bool:
+        return memory_of(self.context).is_scarce
+
+    def to_executorch(
+        self, edge: EdgeProgramManager, config: ExecutorchBackendConfig
+    ) -> ExecutorchProgramManager:
+        """Firmware reads the program from one array, and has Cortex-M kernels around the NPU."""
+        spec = compile_spec_of(self.context)
+        if isinstance(spec, EthosUCompileSpec) and "--cop-format=COP2" not in spec.compiler_flags:
+            from executorch.backends.cortex_m.passes import ReplaceQuantNodesPass
+
+            edge = edge.transform([ReplaceQuantNodesPass()])
+        return edge.to_executorch(replace(config, extract_delegate_segments=False))
+
+    def scratch_bytes(self, delegate: LoweredBackendModule) -> int:
+        """From a block of the command stream: its name in 16 bytes, its length in 16, its data."""
+        _, name, rest = delegate.processed_bytes.rpartition(b"scratch_size".ljust(16, b"\0"))
+        return int.from_bytes(rest[16:20], "little") if name else 0
+
     def run(
         self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]
     ) -> Sequence[torch.Tensor]:
@@ -96,19 +130,12 @@ class EthosU(Toolchain):
 
     def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
         spec = compile_spec_of(self.context)
-        cost = Estimator(self, spec).of_program if isinstance(spec, EthosUCompileSpec) else None
-        return opened(self, seams, spec, cost)
+        if not isinstance(spec, EthosUCompileSpec):
+            return opened(self, seams, spec, lambda: None)
+        return opened(self, seams, spec, lambda: Estimator(self, spec).of_program)
 
     def audit(self, auditor: Auditor) -> None:
         audit.show_passes(auditor)
-
-
-def compile_spec_of(context: Context) -> Any:
-    if context.partitioner is not None:
-        return context.partitioner.compile_spec
-    if context.chip is None:
-        raise PasskitError("Lowering for Arm needs a chip, as in 'arm:ethos-u55-128'.")
-    return EthosUCompileSpec(context.chip)
 
 
 def with_estimator(kind: Callable[[Estimator], Any], context: Context) -> Any:

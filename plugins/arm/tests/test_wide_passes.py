@@ -72,8 +72,8 @@ def test_only_a_change_of_width_becomes_a_product(dtype, fires):
 
 @pytest.mark.main_version
 def test_a_product_converts_faster_and_vela_s_cycles_are_traced_to_layers():
+    from et_passkit.api.capturing import capture
     from et_passkit.api.compiling import Compiler
-    from et_passkit.api.lowering import capture
     from et_passkit.api.quantizing import scheme_of
     from et_passkit.quantization.layers import layer_of
 

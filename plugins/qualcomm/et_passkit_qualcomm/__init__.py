@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from et_passkit import Context, PassSpec, Preset, Target, hookimpl
+from et_passkit import Context, Option, PassSpec, Preset, Target, hookimpl
 from et_passkit_qualcomm import legal
 
 _CHIPS = (
@@ -111,6 +111,18 @@ PRESETS = [
     Preset("w8", "8-bit weights in linear layers; all else is in half precision"),
     Preset("fp16", "Half precision, in which HTP runs a float model", quantizes=False),
 ]
+_MODES = (
+    "burst sustained_high_performance high_performance balanced low_balanced high_power_saver "
+    "power_saver low_power_saver default"
+)
+OPTIONS = [
+    Option("performance_mode", "The HTP's clocks; by default burst", choices=_MODES.split()),
+    Option("dlbc", "Compress what goes to and from DDR", kind=bool),
+    Option("shared_buffer", "The application gives its buffers in shared memory", kind=bool),
+    Option("online_prepare", "Compile on the device, when the program is loaded", kind=bool),
+    Option("profile_level", "From 0, for none, to 3, for a trace of each operator", kind=int),
+    Option("skip_operators", "Leave these to the CPU, as in aten.add.Tensor", kind=list),
+]
 
 
 @hookimpl
@@ -124,6 +136,7 @@ def declare_target(context: Context) -> Target:
         presets=PRESETS,
         wide_preset="a16w8",
         seams=["edge"],
+        options=OPTIONS,
     )
 
 

@@ -25,7 +25,10 @@ from executorch.backends.qualcomm.partition.qnn_partitioner import (
     QnnPartitioner,
 )
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
-from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.serialization.qc_schema import (
+    QcomChipset,
+    QnnExecuTorchHtpPerformanceMode,
+)
 from executorch.backends.qualcomm.utils import utils
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
@@ -51,8 +54,18 @@ class Htp(Toolchain):
     simulator = "the HTP emulator"  # ExecuTorch's runtime has the backend that loads it.
 
     def partitioner(self, quantized: bool) -> QnnPartitioner:
-        options = utils.generate_htp_compiler_spec(use_fp16=not quantized)
-        return QnnPartitioner(utils.generate_qnn_executorch_compiler_spec(self._soc(), options))
+        options = self.context.options
+        mode = options.get("performance_mode", "burst").title().replace("_", "")
+        htp = utils.generate_htp_compiler_spec(
+            use_fp16=not quantized,
+            use_dlbc=options.get("dlbc", False),
+            htp_performance_mode=QnnExecuTorchHtpPerformanceMode[f"kHtp{mode}"],
+        )
+        named = ("shared_buffer", "online_prepare", "profile_level")
+        specs = utils.generate_qnn_executorch_compiler_spec(
+            self._soc(), htp, **{key: options[key] for key in named if key in options}
+        )
+        return QnnPartitioner(specs, skip_node_op_set=set(options.get("skip_operators", ())))
 
     def quantizer(self) -> QnnQuantizer:
         quantizer = QnnQuantizer(soc_model=self._soc())
@@ -107,8 +120,7 @@ class Htp(Toolchain):
         partitioners: Sequence[Any],
         **options: Any,
     ) -> EdgeProgramManager:
-        (partitioner,) = partitioners
-        specs = partitioner.compiler_specs_snapshot
+        specs = partitioners[0].compiler_specs_snapshot
         # The context's specs set up the compiler; only the partitioner's end up in the program.
         compiler = {"forward": with_info_log(specs) if _measuring.get() else specs}
         keeping = self.intercept(

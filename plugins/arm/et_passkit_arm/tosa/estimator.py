@@ -28,6 +28,7 @@ class Estimator:
         self._toolchain, self._spec = toolchain, compile_spec
         self._layers: dict[Any, float] = {}
         self._settings: Sequence[str] = ()
+        self._most_scratch = getattr(compile_spec, "max_scratch_size", None) or math.inf
 
     @property
     def chains_elementwise(self) -> bool:
@@ -35,7 +36,10 @@ class Estimator:
         return not self._spec.tosa_spec.is_U55_subset
 
     def of_program(self, program: ExportedProgram) -> float:
-        """For a program that the backend's passes are done with."""
+        """For a program that the backend's passes are done with.
+
+        Where Vela optimises for size, none may need more scratch than the first.
+        """
         if len(Program(program).modules()) > 1:
             raise PasskitError("its branches are not lowered yet")
 
@@ -47,8 +51,9 @@ class Estimator:
         with self._toolchain.intercept(ArmPassManager, "transform_to_backend_pipeline", as_it_is):
             graph = TOSABackend.preprocess(program, specs)
         compiled = self._compile(graph.processed_bytes)
-        limit = getattr(self._spec, "max_scratch_size", None) or math.inf
-        fits = compiled.scratch.size <= limit and not compiled.perf_report.cpuOps
+        fits = compiled.scratch.size <= self._most_scratch and not compiled.perf_report.cpuOps
+        if self._toolchain.prefers_less_memory() and self._most_scratch == math.inf:
+            self._most_scratch = compiled.scratch.size
         return compiled.perf_report.totalCycles if fits else math.inf
 
     def of_layer(self, layer: Layer) -> float:

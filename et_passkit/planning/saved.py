@@ -1,0 +1,133 @@
+"""A plan as a TOML file: the target, the passes, and every choice that a search has made."""
+
+from __future__ import annotations
+
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from et_passkit.contracts.errors import PasskitError, did_you_mean
+
+_KIND, _VERSION = "et-passkit plan", 1
+_INTRODUCTION = "For et-passkit lower --plan, or et_passkit.load_plan. It may be edited."
+
+
+@dataclass(frozen=True)
+class SavedLayer:
+    """``line`` is a `Location`, as it prints."""
+
+    module: str
+    line: str
+    preset: str
+
+
+@dataclass(frozen=True)
+class SavedMix:
+    """What ``auto`` chose.
+
+    Attributes:
+        preset: That of the layers which are not listed.
+        holds_out: Every fourth calibration batch was kept for validation.
+        weight_levels: The largest code of each weight that was rounded with compensation.
+    """
+
+    preset: str
+    holds_out: bool = False
+    layers: tuple[SavedLayer, ...] = ()
+    weight_levels: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SavedMethod:
+    """What the plan was made for. What is left out is not compared."""
+
+    inputs: tuple[str, ...] | None = None
+    weights: int | None = None
+    mix: SavedMix | None = None
+
+
+@dataclass(frozen=True)
+class SavedData:
+    """The command's calibration data. Its paths start from the file's folder."""
+
+    calibration: tuple[str, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a lowering adds to the arguments of `plan`."""
+
+    quantizer: str | None = None
+    quantized_io: bool = False
+    overrides: dict[str, str] = field(default_factory=dict)
+    methods: dict[str, SavedMethod] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedPlan(Choices):
+    """``plugins`` has the version of each distribution that gave a pass."""
+
+    target: str
+    fallbacks: tuple[str, ...] = ()
+    passes: tuple[str, ...] | None = None
+    disable: tuple[str, ...] = ()
+    target_options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    data: SavedData = SavedData()
+    plugins: dict[str, str] = field(default_factory=dict)
+
+    def to_toml(self) -> str:
+        import msgspec
+        import tomlkit
+
+        fields = {"format": _KIND, "version": _VERSION, "target": self.target}
+        fields |= _without_empty(msgspec.to_builtins(self))
+        fields["passes"] = tomlkit.array(self.passes or ()).multiline(True)
+        return f"# {_INTRODUCTION}\n{tomlkit.dumps(fields)}"
+
+    @classmethod
+    def read(cls, path: Path) -> SavedPlan:
+        import msgspec
+
+        try:
+            data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            advice = "Mend it as UTF-8 TOML" if path.is_file() else "Check the path"
+            raise PasskitError(f"The plan {path} cannot be read: {error}. {advice}.") from error
+        if data.pop("format", None) != _KIND:
+            raise PasskitError(f'{path} is not an {_KIND}: it lacks format = "{_KIND}".')
+        if (version := data.pop("version", None)) not in range(1, _VERSION + 1):
+            raise PasskitError(
+                f"{path} has version {version!r}, and this release reads up to {_VERSION}. "
+                "Upgrade et-passkit."
+            )
+        try:
+            saved = msgspec.convert(data, cls)
+            _reject_unknown(data, msgspec.to_builtins(saved))
+        except msgspec.ValidationError as error:
+            raise PasskitError(f"The plan {path} is wrong: {error}. Mend it.") from error
+        return saved
+
+
+def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
+    """A pass's options stay whole, since an empty list there is a setting."""
+    pruned = {
+        key: _without_empty(item) if isinstance(item, dict) and key != "options" else item
+        for key, item in fields.items()
+    }
+    return {key: item for key, item in pruned.items() if item not in (None, (), [], {})}
+
+
+def _reject_unknown(given: dict[str, Any], read: dict[str, Any]) -> None:
+    """A misspelt key would otherwise leave its setting at the default, unnoticed."""
+    import msgspec
+
+    for key, item in given.items():
+        if key not in read:
+            hint = did_you_mean(key.casefold(), read).removesuffix("?")
+            raise msgspec.ValidationError(f"it has no key {key!r}" + (hint and f".{hint}"))
+        if isinstance(item, dict):
+            _reject_unknown(item, read[key])

@@ -1,0 +1,107 @@
+"""What firmware must know of a lowered program, and where its time goes, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from et_passkit.reporting.records import Location
+from et_passkit.reporting.tables import format_table
+
+_ROWS_SHOWN = 8  # So that a report stays on one screen. The JSON and the page have them all.
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. With a scale, a code stands for ``(code - zero_point) * scale``.
+
+    Attributes:
+        dtype: As torch spells it, such as ``"int8"``. For what is no tensor, its Python type.
+        shape: Of a dynamic size, the example's.
+        dim_order: The axes as they lie in memory, outermost first.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] = ()
+    dim_order: tuple[int, ...] = ()
+    scale: float | None = None
+    zero_point: int | None = None
+    quant_min: int | None = None
+    quant_max: int | None = None
+
+    def __str__(self) -> str:
+        parts = [f"{self.name}: {self.dtype}{list(self.shape)}"]
+        if list(self.dim_order) != sorted(self.dim_order):
+            parts.append(f"dim order {list(self.dim_order)}")
+        if self.scale is not None:
+            parts.append(f"scale {self.scale:.6g}, zero point {self.zero_point}")
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class IO:
+    """A method's flat inputs and outputs, in the order in which the runtime numbers them."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(port.scale is not None for port in (*self.inputs, *self.outputs))
+
+    def __str__(self) -> str:
+        sides = ("input", self.inputs), ("output", self.outputs)
+        return "\n".join(f"{side} {port}" for side, ports in sides for port in ports)
+
+
+@dataclass(frozen=True)
+class Firmware:
+    """What loading a ``.pte`` takes. Of several methods, these are the needs of the largest.
+
+    Attributes:
+        arena_bytes: For the tensors that ExecuTorch plans: inputs, outputs and the CPU's own.
+        scratch_bytes: What the largest delegate takes from the temporary allocator while it runs.
+        kernels: The operators to link, as the runtime names them.
+    """
+
+    pte_bytes: int
+    arena_bytes: int
+    scratch_bytes: int
+    kernels: tuple[str, ...]
+    backends: tuple[str, ...]
+
+    def __str__(self) -> str:
+        sizes = f".pte {self.pte_bytes:,} bytes, arena {self.arena_bytes:,}"
+        scratch = f", scratch {self.scratch_bytes:,}" * bool(self.scratch_bytes)
+        return f"{sizes}{scratch}; link {', '.join((*self.backends, *self.kernels)) or 'nothing'}"
+
+
+@dataclass(frozen=True)
+class ProfileRow:
+    """The part of the vendor's estimate that one line of the model causes in one module.
+
+    Attributes:
+        location: None for what could not be traced.
+        bound: ``"compute"`` or ``"memory"`` for most of it, if the vendor says.
+    """
+
+    location: Location | None
+    module: str
+    operators: tuple[str, ...]
+    estimate: float
+    bound: str = ""
+
+
+def profile_text(rows: Sequence[ProfileRow], unit: str) -> str:
+    total = sum(row.estimate for row in rows)
+    cells = (
+        (
+            *(f"{row.estimate:,.0f}", f"{row.estimate / total:.0%}", row.bound),
+            *(row.location or "untraced", row.module, " ".join(row.operators)),
+        )
+        for row in rows[:_ROWS_SHOWN]
+    )
+    table = format_table((unit, "share", "bound by", "line", "module", "operators"), cells)
+    rest = len(rows) - _ROWS_SHOWN
+    return table + f"\nand {rest} more, in the page and the JSON" * (rest > 0)

@@ -1,0 +1,167 @@
+"""The board around an Ethos-U, as Vela's configuration describes it. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import configparser
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from et_passkit import Context, Option, PasskitError
+
+OPTIONS = [
+    Option("system_config", "A System_Config of Vela's, or of your config: clocks and memories"),
+    Option("memory_mode", "A Memory_Mode, such as Shared_Sram, Sram_Only or Dedicated_Sram_384KB"),
+    Option("config", "A Vela .ini file. Its sections join those of Arm's own", kind=Path),
+    Option("extra_flags", "More flags for Vela, such as --optimise=Size", kind=list),
+    Option("max_scratch_size", "Fail if a delegate needs more bytes of scratch", kind=int),
+    Option("direct_drive", "For Arm's Linux driver: no Cortex-M kernels", kind=bool),
+    Option("intermediates", "A folder for the TOSA graphs and Vela's files", kind=Path),
+    Option("debug_mode", "Keep debug information there, in this form", choices=("json", "tosa")),
+]
+_SECTIONS = {"system_config": "System_Config", "memory_mode": "Memory_Mode"}
+_OWN_FLAGS = {
+    "--system-config": "system_config",
+    "--memory-mode": "memory_mode",
+    "--config": "config",
+}
+# As ExecuTorch's EthosUCompileSpec chooses them.
+_DEFAULTS = {
+    "u55": {"system_config": "Ethos_U55_High_End_Embedded", "memory_mode": "Shared_Sram"},
+    "u65": {"system_config": "Ethos_U65_High_End", "memory_mode": "Dedicated_Sram_384KB"},
+    "u85": {"system_config": "Ethos_U85_SYS_DRAM_Mid", "memory_mode": "Sram_Only"},
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where things lie, as far as a rewrite's worth depends on it.
+
+    Attributes:
+        has_slow_weights: They lie in flash or DRAM.
+        spills: Feature maps lie in DRAM, and the SRAM is a cache.
+        is_scarce: Vela was told to optimise for size.
+    """
+
+    has_slow_weights: bool = False
+    spills: bool = False
+    is_scarce: bool = False
+
+
+def memory_of(context: Context) -> Memory:
+    if not (settings := _settings(context)):
+        return Memory()
+    flags = " ".join(settings.get("extra_flags", ())).replace("=", " ")
+    is_scarce = "--optimise Size" in flags
+    mode, system = (f"{_SECTIONS[key]}.{settings[key]}" for key in ("memory_mode", "system_config"))
+    config = merged_config(settings.get("config"))
+
+    def is_outside_sram(area: str) -> bool:
+        port = _inherited(config, mode, area) or "Axi0"
+        return (_inherited(config, system, f"{port.lower()}_port") or "Sram") != "Sram"
+
+    return Memory(is_outside_sram("const_mem_area"), is_outside_sram("arena_mem_area"), is_scarce)
+
+
+def checked(context: Context) -> dict[str, Any]:
+    """The options with Vela's own spellings, and with what a user's file leaves no doubt about."""
+    options = dict(context.options)
+    if not (given := [option.name for option in OPTIONS if option.name in options]):
+        return options
+    if not (defaults := _defaults(context)):
+        raise PasskitError(f"{given[0]} is for an Ethos-U. Name one, as in 'arm:ethos-u55-128'.")
+    for flag in options.get("extra_flags", ()):
+        if option := _OWN_FLAGS.get(flag.partition("=")[0]):
+            raise PasskitError(f"extra_flags has {flag}. Give that as the option {option}.")
+        if len(flag.split()) != 1:
+            raise PasskitError(
+                f"ExecuTorch would split the flag {flag!r} at its space. Give each word by itself."
+            )
+    if "debug_mode" in options and "intermediates" not in options:
+        raise PasskitError("debug_mode writes into a folder. Name one in intermediates.")
+    own = _parsed(Path(options["config"])) if "config" in options else None
+    for key, kind in _SECTIONS.items():
+        users = _names(own, kind) if own else []
+        if key not in options and users and defaults[key] not in users:
+            if len(users) > 1:
+                raise PasskitError(f"{options['config']} has {', '.join(users)}. Set {key} to one.")
+            options[key] = users[0]
+        if key in options:
+            known = _names(merged_config(options.get("config")), kind)
+            options[key] = _spelled(key, options[key], known)
+    return options
+
+
+def merged_config(file: str | None) -> configparser.ConfigParser:
+    """Arm's sections, and in their place or beside them the user's."""
+    found = importlib.util.find_spec("ethosu")
+    folders = found.submodule_search_locations or () if found else ()
+    config = _parser()
+    config.read(Path(folder, "config_files", "Arm", "vela.ini") for folder in folders)
+    if file:
+        own = _parsed(Path(file))
+        config.update((name, own[name]) for name in own.sections())
+    return config
+
+
+def _settings(context: Context) -> dict[str, Any]:
+    """From the options, or from a partitioner's flags. A file that Vela must look for is not read."""
+    settings = _defaults(context) and {**_defaults(context), **context.options}
+    flags = getattr(getattr(context.partitioner, "compile_spec", None), "compiler_flags", None)
+    if settings and flags:
+        pairs = (flag.partition("=") for flag in flags)
+        settings |= {_OWN_FLAGS[flag]: text for flag, _, text in pairs if flag in _OWN_FLAGS}
+        settings["extra_flags"] = flags
+        if not Path(settings.get("config", "")).is_file():
+            settings.pop("config", None)
+    return settings
+
+
+def _defaults(context: Context) -> dict[str, Any]:
+    return next((own for family, own in _DEFAULTS.items() if family in (context.chip or "")), {})
+
+
+def _parser() -> configparser.ConfigParser:
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=";")
+    parser.optionxform = str  # type: ignore[assignment, method-assign]  # Vela minds the case.
+    return parser
+
+
+def _parsed(file: Path) -> configparser.ConfigParser:
+    parser = _parser()
+    try:
+        parser.read_string(file.read_text(encoding="utf-8-sig"), file.name)
+    except (OSError, UnicodeError, configparser.Error) as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise PasskitError(
+            f"The config {file} cannot be read: {cause}. Give a Vela .ini file in UTF-8."
+        ) from error
+    if not any(_names(parser, kind) for kind in _SECTIONS.values()):
+        raise PasskitError(
+            f"The config {file} has no System_Config or Memory_Mode section. Add one."
+        )
+    return parser
+
+
+def _names(config: configparser.ConfigParser, kind: str) -> list[str]:
+    sections = (section.partition(".") for section in config.sections())
+    return [name for found, _, name in sections if found == kind]
+
+
+def _inherited(config: configparser.ConfigParser, section: str, key: str) -> str | None:
+    for _ in config.sections():  # No chain is longer, unless it is a cycle.
+        if config.has_option(section, key):
+            return config[section][key]
+        section = config.get(section, "inherit", fallback="")
+    return None
+
+
+def _spelled(key: str, text: str, known: Sequence[str]) -> str:
+    alike = [name for name in known if name.casefold() == text.replace("-", "_").casefold()]
+    if text in known or not known:  # Without Vela, lowering says what is missing.
+        return text
+    if not alike:
+        raise PasskitError(f"There is no {key} {text!r}. Give one of {', '.join(known)}.")
+    return alike[-1]

@@ -1,0 +1,51 @@
+"""From a context to ExecuTorch's compile spec, and from there to Vela's command line."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+from et_passkit import Context, PasskitError
+from et_passkit_arm.board import merged_config
+
+# The flags are serialised, and split at spaces. So they name no path of the user's.
+_OWN_CONFIG = "Board/board.ini"
+_DIRECT_DRIVE = ["--separate-io-regions", "--cop-format=COP2"]
+
+
+def compile_spec_of(context: Context) -> Any:
+    if context.partitioner is not None:
+        return context.partitioner.compile_spec
+    if context.chip is None:
+        raise PasskitError("Lowering for Arm needs a chip, as in 'arm:ethos-u55-128'.")
+    options = context.options
+    flags = [*options.get("extra_flags", ()), *_DIRECT_DRIVE * options.get("direct_drive", False)]
+    flags += ["--enable-debug-db"] * ("debug_mode" in options)
+    named = ("system_config", "memory_mode", "max_scratch_size")
+    settings = {key: options[key] for key in named if key in options}
+    if "config" in options:
+        settings["config_ini"] = _OWN_CONFIG
+    spec = EthosUCompileSpec(context.chip, extra_flags=flags, **settings)
+    if folder := options.get("intermediates"):
+        spec.dump_intermediate_artifacts_to(folder)
+    if mode := options.get("debug_mode"):
+        spec.dump_debug_info(EthosUCompileSpec.DebugMode[mode.upper()])
+    return spec
+
+
+def run_vela(context: Context, main: Callable[..., Any], arguments: Sequence[str]) -> Any:
+    """In place of Vela's ``main``: it gets the user's config, and may not end the process."""
+    with tempfile.TemporaryDirectory() as folder:
+        if config := context.options.get("config"):
+            with (file := Path(folder, "board.ini")).open("w", encoding="utf-8") as text:
+                merged_config(config).write(text, space_around_delimiters=False)
+            arguments = [word.replace(_OWN_CONFIG, str(file)) for word in arguments]
+        try:
+            return main(list(arguments))
+        except SystemExit as error:  # From its parser, which has printed why.
+            flags = " ".join(context.options.get("extra_flags", arguments))
+            raise PasskitError(f"Vela refuses the flags {flags}. See vela --help.") from error
