@@ -221,8 +221,8 @@ def _with_saved_choices(given: dict[str, Any], model: Any, plan: Plan) -> dict[s
     names = list(model) if isinstance(model, Mapping) else [_FORWARD]
     if loaded.methods and loaded.methods.keys() != set(names):
         raise PasskitError(
-            f"The saved plan does not fit the model: it has the methods {', '.join(loaded.methods)},"
-            f" and the model {', '.join(map(str, names))}. Save a plan for this model."
+            f"The saved plan does not fit the model: its methods are {list(loaded.methods)}, and "
+            f"the model's {names}. Save a plan for this model."
         )
     keys = ("quantizer", "overrides", "quantized_io")
     return given | {key: getattr(loaded, key) for key in keys if given[key] in (None, {})}

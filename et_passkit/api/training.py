@@ -83,7 +83,7 @@ def after_training(program: ExportedProgram, plan: Plan, given: dict[str, Any]) 
     )
     if not is_same or given["overrides"] or given["calibration"] is not None:
         raise PasskitError(
-            "The model has its scales from training. Leave out quantizer, overrides and calibration."
+            "Training has set the model's scales. Leave out quantizer, overrides and calibration."
         )
     pipeline_of(plan).missed.update(origin.passes)
     return True

@@ -27,7 +27,7 @@ from et_passkit.reporting.report import remark_lines, result_text
 
 @dataclass(frozen=True)
 class Job:
-    """``choices`` are those of `plan`'s options that a saved plan has, and ``settings`` the rest."""
+    """Of `plan`'s options, a saved plan has the ``choices`` and not the ``settings``."""
 
     model: str
     targets: list[str]

@@ -107,7 +107,7 @@ def merged_config(file: str | None) -> configparser.ConfigParser:
 
 
 def _settings(context: Context) -> dict[str, Any]:
-    """From the options, or from a partitioner's flags. A file that Vela must look for is not read."""
+    """From the options, or from a partitioner's flags."""
     settings = _defaults(context) and {**_defaults(context), **context.options}
     flags = getattr(getattr(context.partitioner, "compile_spec", None), "compiler_flags", None)
     if settings and flags:

@@ -1,0 +1,78 @@
+"""Several methods in one program, and several partitioners for one method."""
+
+import pytest
+import torch
+from executorch.runtime import Runtime
+from torch import nn
+
+import et_passkit
+from et_passkit import PasskitError, Report
+from et_passkit.engine import Program
+from et_passkit.verification.noise import sqnr_db
+from support import HTP, U55, needs_qnn
+
+
+def codec():
+    torch.manual_seed(0)
+    models = {"encode": nn.Linear(16, 8).eval(), "decode": nn.Linear(8, 16).eval()}
+    return models, {"encode": (torch.randn(4, 16),), "decode": (torch.randn(4, 8),)}
+
+
+def test_methods_and_constants_load_on_the_runtime():
+    models, inputs = codec()
+    edge = et_passkit.lower(models, inputs, "xnnpack", constant_methods={"rate": 16000})
+    program = Runtime.get().load_program(et_passkit.to_executorch(edge).buffer)
+    assert program.load_method("rate").execute([]) == [16000]
+    for name, model in models.items():
+        (found,) = program.load_method(name).execute(inputs[name])
+        torch.testing.assert_close(found, model(*inputs[name]))
+
+
+@pytest.mark.parametrize(
+    "target", [U55, pytest.param(HTP, marks=[needs_qnn, pytest.mark.main_version])]
+)
+def test_each_method_has_its_own_data_and_report(target):
+    models, inputs = codec()
+    wide, plan = 10 * inputs["decode"][0], et_passkit.plan(target)
+    options = {"quantizer": "int8", "calibration": {"decode": [(wide,)]}, "quantized_io": True}
+    edge, cost = et_passkit.measure(models, inputs, plan, **options)
+    own = Report.from_json(plan.report.to_json()).methods
+    assert own["decode"].io.inputs[0].scale > 5 * own["encode"].io.inputs[0].scale
+    assert (cost.delegates, cost.estimate) == (2, sum(r.cost.estimate for r in own.values()))
+    assert all(report.accuracy.is_simulated for report in own.values())
+    with et_passkit.simulator(edge, "decode") as decode:
+        assert sqnr_db(models["decode"](wide), decode(wide)) > 30
+    et_passkit.to_executorch(edge)
+    assert "MODEL_DECODE_INPUT0_SCALE" in plan.report.to_header()
+    assert "method decode" in str(plan.report) and "decode" in plan.report.to_html()
+    with pytest.raises(PasskitError, match="one of decode, encode"):
+        et_passkit.simulator(edge)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"inputs": (torch.ones(1),)}, "inputs is a dictionary whose keys are encode, decode"),
+        ({"inputs": {"Encode": ()}}, "Did you mean 'encode'"),
+        ({"inputs": {}}, "In the method encode: A module needs example inputs"),
+        ({"calibration": [()]}, "calibration is a dictionary"),
+    ],
+)
+def test_a_wrong_request_names_the_methods(change, message):
+    models, inputs = codec()
+    with pytest.raises(PasskitError, match=message):
+        et_passkit.lower(models, target="xnnpack", **{"inputs": inputs} | change)
+
+
+@needs_qnn
+@pytest.mark.main_version
+def test_a_second_partitioner_takes_what_the_first_leaves():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Sigmoid()).eval(), torch.randn(1, 4, 8, 8)
+    skipped = {"skip_operators": ["aten.sigmoid.default"]}
+    plan = et_passkit.plan([HTP, "xnnpack"], target_options=skipped)
+    edge, cost = et_passkit.measure(model, (x,), plan)
+    modules = Program(edge.exported_program()).module.children()
+    assert sorted(module.backend_id for module in modules) == ["QnnBackend", "XnnpackBackend"]
+    assert cost.cpu_operators == 0
+    assert plan.report.accuracy.is_simulated and cost.sqnr_db > 50

@@ -1,0 +1,102 @@
+"""The board's settings, from the user's words to the vendor's compiler."""
+
+import pytest
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from torch import nn
+
+import et_passkit
+from et_passkit import PasskitError, PasskitWarning, Report
+from support import HTP, U55, U85, needs_qnn, seeded
+
+BOARD = """; Ours
+[System_Config.My_Board]
+inherit=System_Config.Ethos_U55_High_End_Embedded
+OffChipFlash_clock_scale=0.03125
+"""
+
+
+def measured(target, **options):
+    model, (inputs,) = seeded(lambda: nn.Linear(128, 128), (1, 128), 1)
+    plan = et_passkit.plan(target, target_options=options)
+    edge, cost = et_passkit.measure(model, inputs, plan, quantizer="int8", validation=False)
+    return edge, cost, plan
+
+
+def passes(target, **options):
+    return {step.name for step in et_passkit.plan(target, target_options=options).steps}
+
+
+def test_the_memory_mode_reaches_vela_and_the_report():
+    _, flash, _ = measured(U55)
+    _, sram, plan = measured(U55, **{" Memory-Mode": "sram_only "})
+    assert sram.estimate < flash.estimate / 2
+    assert Report.from_json(plan.report.to_json()).target_options == {"memory_mode": "Sram_Only"}
+    assert "memory_mode=Sram_Only" in plan.report.to_html()
+
+
+def test_a_config_is_read_as_an_editor_saves_it(tmp_path):
+    (clean := tmp_path / "board.ini").write_text(BOARD)
+    (messy := tmp_path / "Mon café.INI").write_text(BOARD, encoding="utf-8-sig", newline="\r\n")
+    (edge, slow, plan), (twin, _, _) = (measured(U55, config=file) for file in (clean, messy))
+    assert plan.report.target_options["system_config"] == "My_Board"
+    assert slow.estimate > 3 * measured(U55)[1].estimate
+    assert et_passkit.to_executorch(edge).buffer == et_passkit.to_executorch(twin).buffer
+
+
+def test_rewrites_follow_the_memory():
+    slow_weights, packing = "core.share_weight_scales", "arm.pack_pixels"
+    assert slow_weights in passes(U55) - passes(U55, memory_mode="Sram_Only")
+    assert slow_weights in passes(U85, memory_mode="Shared_Sram") - passes(U85)
+    u65 = "arm:ethos-u65-256"
+    assert packing in passes(u65, memory_mode="Shared_Sram") - passes(u65)
+    own = EthosUPartitioner(EthosUCompileSpec("ethos-u55-128", memory_mode="Sram_Only"))
+    assert passes(own) == passes(U55, memory_mode="Sram_Only")
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        (U55, {"memory": "x"}, "Did you mean 'memory_mode'.*system_config, memory_mode, config"),
+        (U55, {"memory_mode": "Fast"}, "Give one of Sram_Only, Shared_Sram, Dedicated_Sram"),
+        (U55, {"config": "nowhere.ini"}, "nowhere.ini cannot be read"),
+        (U55, {"extra_flags": "--memory-mode=Sram_Only"}, "as the option memory_mode"),
+        (U55, {"sram_kib": "much"}, "Give a number"),
+        (U55, {"flash_kib": -1}, "above zero"),
+        ("arm", {"memory_mode": "Sram_Only"}, "is for an Ethos-U"),
+        ("xnnpack", {"memory_mode": "Sram_Only"}, "Its options: sram_kib, flash_kib"),
+        (HTP, {"performance_mode": "turbo"}, "Give one of burst, "),
+        (U55, ["Sram_Only"], "Give a dictionary"),
+    ],
+)
+def test_a_wrong_option_gets_the_valid_ones(target, options, message):
+    with pytest.raises(PasskitError, match=message):
+        et_passkit.plan(target, target_options=options)
+
+
+def test_a_partitioner_has_its_own_settings():
+    own = EthosUPartitioner(EthosUCompileSpec("ethos-u55-128"))
+    with pytest.raises(PasskitError, match="Set memory_mode in its compile spec"):
+        passes(own, memory_mode="Sram_Only")
+
+
+def test_a_flag_that_vela_refuses_does_not_end_the_process():
+    with pytest.raises(PasskitError, match="Vela refuses the flags --faster"):
+        measured(U55, extra_flags=["--faster"])
+
+
+def test_a_model_that_does_not_fit_is_a_warning():
+    with pytest.warns(PasskitWarning, match=r"needs 2\d.\d KiB of flash, and the board has 8"):
+        measured(U55, flash_kib=8, sram_kib=8)
+    with pytest.warns(PasskitWarning, match="KiB of SRAM"):
+        measured(U55, sram_kib=8, memory_mode="Sram_Only")
+
+
+@needs_qnn
+@pytest.mark.main_version
+def test_qualcomms_options_reach_its_compile_spec():
+    from et_passkit_qualcomm.compile_specs import _options
+
+    edge, _, _ = measured(HTP, performance_mode="Power-Saver", dlbc="true")
+    delegate = edge.exported_program().graph_module.lowered_module_0
+    htp = _options(delegate.compile_specs).backend_options.htp_options
+    assert (htp.performance_mode.name, htp.use_dlbc) == ("kHtpPowerSaver", True)
