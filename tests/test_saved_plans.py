@@ -39,12 +39,13 @@ def test_the_choices_of_auto_give_the_same_bytes(make, target, budget, kept, tmp
     et_passkit.save_plan(plan, file)
     assert kept in file.read_text()
     monkeypatch.delattr(lowering, "Search")
-    assert pte(model, batches, again := et_passkit.load_plan(file)) == first
+    again = et_passkit.load_plan(file)
+    assert pte(model, batches, again) == first
     et_passkit.save_plan(again, second := tmp_path / "second.toml")
     assert second.read_text() == file.read_text()
 
     file.write_text(file.read_text().replace('"first"', '"gone"').replace("weight =", "gone ="))
-    with pytest.raises(PasskitError, match="does not fit the model: that has no .*gone"):
+    with pytest.raises(PasskitError, match=r"does not fit the model: that has no .*gone"):
         pte(model, batches, et_passkit.load_plan(file))
 
 

@@ -59,7 +59,7 @@ def test_the_best_plan_switches_passes_on_and_off():
     model, inputs = MODEL.build()
     shown = []
     tuning = et_passkit.tune(model, inputs, "acme", progress=lambda *step: shown.append(step[0]))
-    assert shown == ["stock", "defaults", "-acme.loses", "-acme.loses +acme.wins"]
+    assert shown == ["stock", "defaults", "-acme.loses", "+acme.wins", "-acme.loses +acme.wins"]
     assert (tuning.stock.cost.estimate, tuning.best.cost.estimate) == (150, 60)
     assert str(tuning).splitlines()[-1].startswith("*")
     assert_same_meaning(model, et_passkit.lower(model, inputs, tuning.plan), inputs)

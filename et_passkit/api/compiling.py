@@ -90,7 +90,7 @@ class Compiler:
             if quantizer is not None:
                 found = quantize(
                     *(rewritten, example, quantizer, calibration, dynamic_shapes, self._scheme),
-                    sharing=self._sharing and self._sharing.build(None),
+                    sharing=self._sharing.build(None) if self._sharing else None,
                     keeps_batches=self._output.quantized_io,
                 )
                 if self._sharing:

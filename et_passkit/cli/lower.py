@@ -91,7 +91,11 @@ class Job:
 
     def _as_saved(self, file: Path) -> Job:
         """Only the data may be given anew."""
-        flags = {"--target": self.targets, "--quantizer": self.quantizer, "--tune": self.tune}
+        flags: dict[str, object] = {
+            "--target": self.targets,
+            "--quantizer": self.quantizer,
+            "--tune": self.tune,
+        }
         flags |= {"--override": self.overrides, "--quantized-io": self.quantized_io}
         flags |= {
             f"--{key.replace('target_options', 'option')}": v for key, v in self.choices.items()
@@ -145,7 +149,7 @@ class Job:
         return plan
 
     def _plan(self, say: Say, **changes: Any) -> Plan:
-        settings = self.settings | {"observers": [_Narrator(say)]}
+        settings: dict[str, Any] = self.settings | {"observers": [_Narrator(say)]}
         if self.plan_file:
             return et_passkit.load_plan(self.plan_file, **settings)
         return et_passkit.plan(self.targets, **self.choices | settings | changes)

@@ -85,7 +85,7 @@ class SavedPlan(Choices):
 
         fields = {"format": _KIND, "version": _VERSION, "target": self.target}
         fields |= _without_empty(msgspec.to_builtins(self))
-        fields["passes"] = tomlkit.array(self.passes or ()).multiline(True)
+        fields["passes"] = tomlkit.item(list(self.passes or ())).multiline(True)
         return f"# {_INTRODUCTION}\n{tomlkit.dumps(fields)}"
 
     @classmethod

@@ -47,9 +47,9 @@ class _Frame:
     def of(cls, example: Tensor) -> _Frame:
         sizes = tuple(example.shape[-3:])
         if example.dim() in (3, 4) and sizes[0] in _MODES:
-            return cls(*sizes, axis=0)
+            return cls(sizes[0], sizes[1], sizes[2], axis=0)
         if example.dim() in (3, 4) and sizes[2] in _MODES:
-            return cls(sizes[2], *sizes[:2], axis=2)
+            return cls(sizes[2], sizes[0], sizes[1], axis=2)
         raise PasskitError(
             f"The model takes {list(example.shape)}, which is no image of 1 or 3 channels. "
             "Give arrays instead of photographs."
