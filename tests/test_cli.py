@@ -183,7 +183,7 @@ def test_no_output_replaces_an_input_or_a_special_file(tmp_path, arguments, mess
 def test_models_from_functions(files, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     check_model(address := f"{files / 'nets.py'}:build")
-    assert operators(load_model(address)) == ["convolution", "relu"]
+    assert operators(load_model(address).methods["forward"]) == ["convolution", "relu"]
     for tail, message in (
         ("nets.py:alone", r"\(model, example_inputs\)"),
         ("nets.py:biuld", "no function"),

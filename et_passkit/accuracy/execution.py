@@ -33,6 +33,7 @@ Function = Callable[[Sequence[Any]], list[Any]]
 _Segment = Callable[[Mapping[Node, Any]], dict[Node, Any]]
 """From the values so far to those that it adds."""
 DELEGATE = "executorch_call_delegate"
+METHOD = "et_passkit.method"  # In a delegate's meta. Its backend may run under no other name.
 _FORK_SAFE = {"XnnpackBackend"}  # ExecuTorch makes its thread pool anew after a fork.
 _LOOP_LIMIT = 2**62  # The user's own inputs may loop as long as they do on the device.
 
@@ -47,15 +48,19 @@ def runtime_has(delegate: LoweredBackendModule) -> bool:
 
 def on_runtime(program: ExportedProgram, in_fork: bool = False) -> Function:
     """Serialise a program and load it. The inputs that it changes come first in the result."""
+    delegates = list(map(delegate_of, Program(program).find({DELEGATE})))
+    name = next((getattr(d, "meta", {}).get(METHOD) for d in delegates), None) or "forward"
 
     def serialise() -> bytes:
         private = forks.fork(Program(program))  # to_executorch edits the program that it is given.
         forks.generate_code(private)
-        edge = EdgeProgramManager(private.source, None, EdgeCompileConfig(_check_ir_validity=False))
+        edge = EdgeProgramManager(
+            {name: private.source}, None, EdgeCompileConfig(_check_ir_validity=False)
+        )
         config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])
         return edge.to_executorch(config).buffer
 
-    backends = {delegate_of(call).backend_id for call in Program(program).find({DELEGATE})}
+    backends = {delegate.backend_id for delegate in delegates}
     is_unsafe = in_fork and not backends <= _FORK_SAFE
     method = runtime.load_afresh(serialise) if is_unsafe else runtime.load(serialise())
     fakes = list(map(value, Program(program).user_inputs()))

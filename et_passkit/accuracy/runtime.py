@@ -22,7 +22,8 @@ Method = Callable[[Sequence[Any]], list[Any]]
 
 def load(pte: bytes) -> Method:
     program = Runtime.get().load_program(pte)
-    method = program.load_method("forward")
+    (name,) = program.method_names
+    method = program.load_method(name)
 
     def call(inputs: Sequence[Any], _keep_alive: object = program) -> list[Any]:
         return [y.clone() if isinstance(y, torch.Tensor) else y for y in method.execute(inputs)]

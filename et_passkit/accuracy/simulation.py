@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from et_passkit.accuracy.execution import (
     DELEGATE,
+    METHOD,
     Execution,
     Function,
     can_be_split,
@@ -43,7 +44,11 @@ def remember_toolchains(program: ExportedProgram, toolchains: Sequence[Toolchain
             program.graph_module.meta[_KERNELS] = toolchain.simulator
     for call in Program(program).find({DELEGATE}):
         delegate = delegate_of(call)
-        delegate.meta = {_TOOLCHAINS: tuple(toolchains)} | getattr(delegate, "meta", {})
+        ours = {
+            _TOOLCHAINS: tuple(toolchains),
+            METHOD: toolchains[0].method if toolchains else None,
+        }
+        delegate.meta = ours | getattr(delegate, "meta", {})
 
 
 class Simulator:

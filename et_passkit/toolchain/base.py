@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -130,13 +130,18 @@ class Toolchain:
         """Convert to edge, run ``passes`` and partition. ``program`` is private and may change.
 
         The first partitioner is the vendor's. Any others take what it leaves. ``options`` are
-        those of ExecuTorch's ``to_edge_transform_and_lower``.
+        those of ExecuTorch's ``to_edge_transform_and_lower``. The result's method is ``forward``.
         """
         passes = list(passes)
         for partitioner in partitioners[:1]:
             program = self.prepare(program, partitioner)
             passes += self.backend_passes(program, partitioner, ())
-        return exir.to_edge_transform_and_lower(program, passes, list(partitioners), **options)
+        named = {self.method: program}  # A backend may compile the name in.
+        edge = exir.to_edge_transform_and_lower(named, passes, list(partitioners), **options)
+        if self.method == "forward":
+            return edge
+        unchecked = replace(edge.compile_config, _check_ir_validity=False)
+        return EdgeProgramManager(edge.exported_program(self.method), None, unchecked)
 
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]

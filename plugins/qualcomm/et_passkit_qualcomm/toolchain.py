@@ -122,7 +122,7 @@ class Htp(Toolchain):
     ) -> EdgeProgramManager:
         specs = partitioners[0].compiler_specs_snapshot
         # The context's specs set up the compiler; only the partitioner's end up in the program.
-        compiler = {"forward": with_info_log(specs) if _measuring.get() else specs}
+        compiler = {self.method: with_info_log(specs) if _measuring.get() else specs}
         keeping = self.intercept(
             qnn_partitioner,
             "filter_fn",
