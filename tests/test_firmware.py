@@ -65,13 +65,15 @@ def test_integer_buffers_leave_only_the_npu(on_u55):
 def test_integer_buffers_on_other_targets(target):
     """XNNPACK's quantizer leaves both of these edges in float."""
     make = lambda: nn.Sequential(nn.Tanh(), nn.Linear(16, 8), nn.Softmax(-1))  # noqa: E731
-    model, x, edge, report = lowered(target, make, (4, 16), quantized_io=True)
+    _, x, edge, report = lowered(target, make, (4, 16), quantized_io=True)
+    with et_passkit.simulator(lowered(target, make, (4, 16))[2]) as with_float_edges:
+        expected = with_float_edges(x)
     (given,), (result,) = report.io.inputs, report.io.outputs
     with et_passkit.simulator(edge) as simulator:
         assert simulator.is_simulated
         codes = simulator(codes_for(x, given))
     assert not codes.is_floating_point()
-    assert sqnr_db(model(x), (codes.float() - result.zero_point) * result.scale) > 30
+    assert sqnr_db(expected, (codes.float() - result.zero_point) * result.scale) > 30
 
 
 def test_integer_buffers_need_a_quantizer():

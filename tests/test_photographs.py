@@ -69,7 +69,7 @@ def test_the_batches_are_like_the_example(tmp_path):
     ("example", "scaling", "message"),
     [
         (EXAMPLE, {}, "None of the 0 files"),
-        (torch.zeros(1, 40, 100), {}, "no image of 1 or 3 channels"),
+        (torch.zeros(1, 16, 8, 8), {}, "no image of 1 or 3 channels"),
         (EXAMPLE, {"mean": 127.5}, "Divide it by 255"),
         (EXAMPLE, {"std": [0.5, 0.5]}, "one for each channel"),
         (EXAMPLE, {"std": 0}, "above zero"),

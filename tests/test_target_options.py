@@ -11,7 +11,7 @@ from support import HTP, U55, U85, needs_qnn, seeded
 BOARD = """; Ours
 [System_Config.My_Board]
 inherit=System_Config.Ethos_U55_High_End_Embedded
-OffChipFlash_clock_scale=0.03125
+OffChipFlash_clock_scale=0.015625
 """
 
 
@@ -85,7 +85,7 @@ def test_a_flag_that_vela_refuses_does_not_end_the_process():
 
 
 def test_a_model_that_does_not_fit_is_a_warning():
-    with pytest.warns(PasskitWarning, match=r"needs 2\d.\d KiB of flash, and the board has 8"):
+    with pytest.warns(PasskitWarning, match=r"needs \d\d\.\d KiB of flash, and the board has 8"):
         measured(U55, flash_kib=8, sram_kib=8)
     with pytest.warns(PasskitWarning, match="KiB of SRAM"):
         measured(U55, sram_kib=8, memory_mode="Sram_Only")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -80,11 +80,10 @@ class SavedPlan(Choices):
     plugins: dict[str, str] = field(default_factory=dict)
 
     def to_toml(self) -> str:
-        import msgspec
         import tomlkit
 
         fields = {"format": _KIND, "version": _VERSION, "target": self.target}
-        fields |= _without_empty(msgspec.to_builtins(self))
+        fields |= _without_empty(asdict(self))
         fields["passes"] = tomlkit.item(list(self.passes or ())).multiline(True)
         return f"# {_INTRODUCTION}\n{tomlkit.dumps(fields)}"
 
@@ -106,7 +105,7 @@ class SavedPlan(Choices):
             )
         try:
             saved = msgspec.convert(data, cls)
-            _reject_unknown(data, msgspec.to_builtins(saved))
+            _reject_unknown(data, asdict(saved))
         except msgspec.ValidationError as error:
             raise PasskitError(f"The plan {path} is wrong: {error}. Mend it.") from error
         return saved

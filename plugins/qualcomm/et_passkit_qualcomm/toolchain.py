@@ -39,6 +39,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 from et_passkit import Auditor, Estimate, PasskitError, Seams, Toolchain
 from et_passkit_qualcomm import audit, dialect
 from et_passkit_qualcomm.compile_specs import with_info_log
+from et_passkit_qualcomm.integer_edges import IntegerEdges
 from et_passkit_qualcomm.presets import INT8, MixedQuantizer, is_float_among_quantized
 from et_passkit_qualcomm.refusals import reason_for
 
@@ -52,6 +53,7 @@ _STDERR = threading.Lock()
 
 class Htp(Toolchain):
     simulator = "the HTP emulator"  # ExecuTorch's runtime has the backend that loads it.
+    _edges: IntegerEdges | None = None  # Those of the latest `lower`.
 
     def partitioner(self, quantized: bool) -> QnnPartitioner:
         options = self.context.options
@@ -111,7 +113,7 @@ class Htp(Toolchain):
             skip_node_id_set=partitioner.skip_node_id_set,
             skip_node_op_set=partitioner.skip_node_op_set,
         )
-        return [*supplied, *own]
+        return [*supplied, *own, *filter(None, [self._edges])]
 
     def lower(
         self,
@@ -120,6 +122,7 @@ class Htp(Toolchain):
         partitioners: Sequence[Any],
         **options: Any,
     ) -> EdgeProgramManager:
+        self._edges = IntegerEdges()
         specs = partitioners[0].compiler_specs_snapshot
         # The context's specs set up the compiler; only the partitioner's end up in the program.
         compiler = {self.method: with_info_log(specs) if _measuring.get() else specs}
@@ -129,7 +132,9 @@ class Htp(Toolchain):
             lambda keeps, n: keeps(n) and not is_float_among_quantized(n),
         )
         with _explained(), keeping, QnnManagerContext(compiler):
-            return super().lower(program, passes, partitioners, **options)
+            edge = super().lower(program, [*passes, self._edges], partitioners, **options)
+        self._edges.restore(edge.exported_program())
+        return edge
 
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]
