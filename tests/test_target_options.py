@@ -49,6 +49,7 @@ def test_rewrites_follow_the_memory():
     assert slow_weights in passes(U85, memory_mode="Shared_Sram") - passes(U85)
     u65 = "arm:ethos-u65-256"
     assert packing in passes(u65, memory_mode="Shared_Sram") - passes(u65)
+    assert packing in passes(U55) - passes(U55, extra_flags="--optimise Size")
     own = EthosUPartitioner(EthosUCompileSpec("ethos-u55-128", memory_mode="Sram_Only"))
     assert passes(own) == passes(U55, memory_mode="Sram_Only")
 

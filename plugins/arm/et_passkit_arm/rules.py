@@ -12,6 +12,8 @@ from et_passkit_arm.limits import MAX_KERNEL, MAX_STRIDE
 FAMILIES = ("u55", "u65", "u85")
 SEAMS = EDGE, TOSA = "edge", "tosa"
 _TOSA = "et_passkit_arm.tosa"
+# Vela cannot stream an image in stripes through a reshape, so these cost SRAM.
+_RESHAPING = ("transpose_inputs", "transpose_outputs", "pack_pixels")
 CLEANUPS: dict[str, dict[str, Any]] = {
     "core.remove_redundant_ops": {"backend_chooses_layout": True},
     "core.fold_batch_norm": {},
@@ -64,12 +66,13 @@ def speed_passes(chip: str | None, memory: Memory, on_by_default: bool) -> list[
     family = next((family for family in FAMILIES if chip and family in chip), "")
 
     def rule(factory: str, summary: str, on: tuple[str, ...] = FAMILIES, **fields: Any) -> PassSpec:
+        # With the chip unknown, only what wins on all of them runs.
+        name, is_on = factory.partition(":")[0], family in on if family else on == FAMILIES
         return PassSpec(
-            f"arm.{factory.partition(':')[0]}",
+            f"arm.{name}",
             f"et_passkit_arm.{factory}",
             summary=summary,
-            # With the chip unknown, only what wins on all of them runs.
-            default=on_by_default and (family in on if family else on == FAMILIES),
+            default=on_by_default and is_on and not (memory.is_scarce and name in _RESHAPING),
             tunable=True,
             **fields,
         )

@@ -8,7 +8,7 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner,
 from torch import nn
 
 from benchmarks.zoo import ZOO, Apply, build
-from et_passkit import Observer, lower, measure, plan
+from et_passkit import Observer, lower, measure, plan, tune
 
 U55, U65, U85 = "arm:ethos-u55-128", "arm:ethos-u65-256", "arm:ethos-u85-256"
 
@@ -121,3 +121,21 @@ def test_a_hugging_face_vit_with_its_pooler_is_whole_on_the_u55():
 
     cost = measure(*build(Pooled, (1, 3, 16, 16)), U55, quantizer="int8")[1]
     assert (cost.delegates, cost.cpu_operators) == (1, 0)
+
+
+@pytest.mark.main_version
+def test_tuning_for_size_takes_no_more_sram_than_stock():
+    model, inputs = build(ZOO["espcn"][0], (1, 3, 32, 32))
+    options = {"quantizer": "int8", "target_options": {"extra_flags": "--optimise=Size"}}
+    tuning = tune(model, inputs, U55, validation=False, progress=False, **options)
+    assert tuning.best.cost.sram_kib <= tuning.stock.cost.sram_kib
+    assert (
+        min(tuning.trials, key=lambda t: t.cost.estimate).cost.sram_kib > tuning.best.cost.sram_kib
+    )
+
+
+@pytest.mark.main_version
+def test_tuning_does_not_prefer_stock_for_leaving_work_to_the_cpu():
+    tuning = tune(*build(*ZOO["keyword_spotter"]), U85, quantizer="int8", progress=False)
+    assert tuning.stock.cost.estimate < tuning.best.cost.estimate
+    assert tuning.stock.cost.cpu_operators > tuning.best.cost.cpu_operators == 0
