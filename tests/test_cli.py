@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -124,7 +125,10 @@ def test_lower_tunes_for_ethos_u_and_keeps_the_toolchain_quiet(files, tmp_path):
         *options,
         cwd=files,
     )
-    assert not done.stderr
+    assert done.stderr.startswith("Trying stock")
+    assert all(
+        re.fullmatch(r"(Trying|Running) .*: \d+ of \d+", s) for s in done.stderr.splitlines()
+    )
     assert "Network summary" not in done.stdout
     assert "of stock's cycles" in done.stdout
     assert 'id="chart"' in (tmp_path / "report.html").read_text()
@@ -310,3 +314,38 @@ def test_auto_with_an_override(files, tmp_path):
     first = report.quantization.choices[0]
     assert (report.quantization.quantizer, first.module, first.preset) == ("auto", "conv", "float")
     assert "the override 'conv2d'" in done.stdout and report.stock_cost
+
+
+def test_several_methods_with_a_header_a_bundle_and_a_saved_plan(tmp_path):
+    (tmp_path / "codec.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    torch.manual_seed(0)\n"
+        "    models = {'encode': torch.nn.Linear(8, 4), 'decode': torch.nn.Linear(4, 8)}\n"
+        "    return models, {'encode': torch.ones(1, 8), 'decode': torch.ones(1, 4)}, {'rate': 8}\n"
+    )
+    np.save(tmp_path / "mon signal.npy", np.linspace(-4, 4, 64).reshape(8, 8))
+    outputs = "-o a.pte --header codec.h --bundle a.bpte --save-plan plan.toml --report a.html"
+    board = "-t arm:ethos-u55-128 -O memory_mode=sram_only --quantized-io --compare"
+    data = "--calibration", "encode=mon signal.npy"
+    run("lower", "codec.py:build", *outputs.split(), *board.split(), *data, cwd=tmp_path)
+    assert "CODEC_ENCODE_INPUT0_SCALE 3.1" in (tmp_path / "codec.h").read_text()
+    assert (tmp_path / "a.pte").read_bytes() in (tmp_path / "a.bpte").read_bytes()
+    again = (
+        "lower",
+        tmp_path / "codec.py:build",
+        "--plan",
+        tmp_path / "plan.toml",
+        "-o",
+        tmp_path / "b.pte",
+    )
+    run(*again)
+    assert (tmp_path / "a.pte").read_bytes() == (tmp_path / "b.pte").read_bytes()
+    assert "decides --tune" in run(*again, "--tune", succeeds=False).stderr
+
+
+def test_options_lists_what_the_plugin_declares():
+    listed = {
+        option["name"]: option for option in json.loads(run("options", "arm", "--json").stdout)
+    }
+    assert (listed["config"]["kind"], listed["debug_mode"]["choices"]) == ("path", ["json", "tosa"])

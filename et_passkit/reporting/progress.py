@@ -15,7 +15,7 @@ Progress = Callable[[str, int, int], None]
 
 def narrate(log: TextIO, label: str, done: int, total: int) -> None:
     """A line for each tenth of the work, which suits a pipe or a file."""
-    if done * 10 % total < 10:
+    if total > 1 and done * 10 % total < 10:
         print(f"{label}: {done} of {total}", file=log, flush=True)
 
 
