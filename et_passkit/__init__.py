@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from et_passkit.api.replaying import replay, shrink
     from et_passkit.api.results import simulator, to_executorch
     from et_passkit.api.training import prepare_qat
-    from et_passkit.quantization.photographs import load_photographs
+    from et_passkit.quantization.photographs import Photographs, load_photographs
     from et_passkit.search.tuning import Trial, Tuning, tune
     from et_passkit.toolchain import Auditor, Estimate, OperatorCost, Seams, Toolchain
 
@@ -72,6 +72,7 @@ __all__ = [
     "PassesMixin",
     "PasskitError",
     "PasskitWarning",
+    "Photographs",
     "Plan",
     "Port",
     "Preset",
@@ -112,7 +113,7 @@ _LAZY = {
     "api.lowering": ("lower", "measure"),
     "api.results": ("simulator", "to_executorch"),
     "api.training": ("prepare_qat",),
-    "quantization.photographs": ("load_photographs",),
+    "quantization.photographs": ("Photographs", "load_photographs"),
     "api.partitioners": ("PassesMixin", "WithPasses", "open_seams", "to_edge_transform_and_lower"),
     "api.recipes": ("add_to_recipe",),
     "api.replaying": ("replay", "shrink"),

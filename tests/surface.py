@@ -125,7 +125,7 @@ class _Anything(dict):
 
 
 def _hints(item):
-    owners = filter(is_ours, item.__mro__) if inspect.isclass(item) else [item]
+    owners = filter(is_ours, reversed(item.__mro__)) if inspect.isclass(item) else [item]
     return {
         name: eval(hint, {}, _Anything(owner)) if isinstance(hint, str) else hint
         for owner in owners

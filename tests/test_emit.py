@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from et_passkit import PassError, PassSpec
-from et_passkit.engine import Rewrite, arguments, operand
+from et_passkit.engine import Rewrite, arguments, operand, shape
 from et_passkit.testing import Case, assert_pass, on_runtime, plan_of
 from et_passkit.testing.corpus import cond
 from support import export, operators
@@ -137,3 +137,13 @@ def test_an_operand_and_its_in_place_result_are_told_apart():
 def test_a_function_that_cannot_be_emitted_says_why(function, message):
     with pytest.raises(PassError, match=message):
         plan_of(emitting(function), stage="pre_quant").pre_quant(export(TANH))
+
+
+def test_a_size_that_was_fixed_after_export_is_a_number():
+    """ExecuTorch's `to_edge` does this to the program that it is given."""
+    program = torch.export.export(*TANH.build(), dynamic_shapes=({0: Dim.AUTO},))
+    (source,) = program.graph.find_nodes(op="placeholder")
+    assert int(source.meta["val"].shape[0]) == 2
+    plan = plan_of(emitting(lambda x: tanh(x.flatten()).view(shape(source))), stage="pre_quant")
+    plan.pre_quant(program)
+    assert (plan.report.rewrites, plan.report.verdict) == (1, "verified")

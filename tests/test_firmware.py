@@ -26,11 +26,11 @@ class Net(nn.Module):
         return self.head(features.flatten(1))
 
 
-def lowered(target, make=Net, shape=(1, 3, 16, 16), enable=(), **options):
+def lowered(target, make=Net, shape=(1, 3, 16, 16), enable=(), quantizer="int8", **options):
     model, batches = seeded(make, shape, 4)
     plan = et_passkit.plan(target, enable=enable)
     edge = et_passkit.lower(
-        model, batches[0], plan, quantizer="int8", calibration=batches, **options
+        model, batches[0], plan, quantizer=quantizer, calibration=batches, **options
     )
     return model, batches[1][0], edge, plan.report
 
@@ -76,6 +76,20 @@ def test_integer_buffers_on_other_targets(target):
     assert sqnr_db(expected, (codes.float() - result.zero_point) * result.scale) > 30
 
 
+@pytest.mark.main_version
+@pytest.mark.parametrize(
+    ("target", "dtype"), [(U85, "int16"), pytest.param(HTP, "uint16", marks=needs_qnn)]
+)
+def test_buffers_of_sixteen_bits(target, dtype):
+    model, x, edge, report = lowered(target, quantizer="a16w8", quantized_io=True)
+    (given,), (result,) = report.io.inputs, report.io.outputs
+    assert given.dtype == result.dtype == dtype
+    with et_passkit.simulator(edge) as simulator:
+        assert simulator.is_simulated
+        codes = simulator(codes_for(x, given))
+    assert sqnr_db(model(x), (codes.float() - result.zero_point) * result.scale) > 35
+
+
 def test_integer_buffers_need_a_quantizer():
     with pytest.raises(PasskitError, match="Add quantizer='int8'"):
         et_passkit.lower(nn.Linear(2, 2), (torch.ones(1, 2),), "xnnpack", quantized_io=True)
@@ -105,6 +119,18 @@ def test_a_buffer_ships_with_its_first_value():
     pte = et_passkit.to_executorch(et_passkit.lower(model, (x,), "xnnpack")).buffer
     program = Runtime.get().load_program(pte)
     torch.testing.assert_close(program.load_method("forward").execute([x])[0], x + 6)
+
+
+def test_a_buffer_may_take_the_result_of_a_trained_layer():
+    """ExecuTorch's own `to_executorch` raises here."""
+    parts = {"layer": lambda: nn.Linear(2, 2), "state": lambda: torch.ones(2)}
+    case = Case(
+        "recurrent", lambda m, x: m.state.copy_(m.layer(x + m.state)) * 2, (2,), parts=parts
+    )
+    model, (x,) = case.build()
+    pte = et_passkit.to_executorch(et_passkit.lower(model, (x,), "core")).buffer
+    program = Runtime.get().load_program(pte)
+    torch.testing.assert_close(program.load_method("forward").execute([x])[0], model(x))
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")

@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import gc
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from typing import IO, Any, NoReturn
 
 import torch
 
-from et_passkit.accuracy.runtime import ProcessDied
+from et_passkit.accuracy.runtime import ProcessDied, packed, unpacked
 from et_passkit.contracts.errors import PasskitError, describe
 
 CAN_FORK = hasattr(os, "fork")
@@ -75,11 +74,11 @@ class Worker:
     def _ask(self, arguments: tuple[Any, ...]) -> tuple[bool, Any]:
         if not self._stop.alive:
             return False, "its process has ended"
-        request = pickle.dumps(arguments)  # Connection.send would share tensors through files.
+        request = packed(arguments)
         try:
             self._pipe.send_bytes(request)
             if self._pipe.poll(self._seconds):
-                return pickle.loads(self._pipe.recv_bytes())
+                return unpacked(self._pipe.recv_bytes())
             self.close()
             return False, f"it gave no answer in {self._seconds:g} s"
         except (EOFError, ConnectionError):
@@ -123,7 +122,7 @@ def _serve(
         faulthandler.disable()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         while True:
-            pipe.send_bytes(pickle.dumps(_attempt(function, pickle.loads(pipe.recv_bytes()))))
+            pipe.send_bytes(packed(_attempt(function, unpacked(pipe.recv_bytes()))))
     except ProcessDied as death:  # Pass its cause on as our own.
         if (code := death.args[0]) < 0:
             os.kill(os.getpid(), -code)

@@ -5,7 +5,7 @@ This file is also that interpreter's script. It imports nothing of ours, so as t
 
 from __future__ import annotations
 
-import pickle
+import io
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -40,8 +40,8 @@ def load_afresh(serialise: Callable[[], bytes]) -> Method:
 
     def ask(request: Any) -> Any:
         try:
-            ours.send_bytes(pickle.dumps(request))
-            answer = pickle.loads(ours.recv_bytes())
+            ours.send_bytes(packed(request))
+            answer = unpacked(ours.recv_bytes())
         except (EOFError, ConnectionError):
             raise ProcessDied(process.wait()) from None
         if isinstance(answer, Exception):
@@ -52,6 +52,16 @@ def load_afresh(serialise: Callable[[], bytes]) -> Method:
     return ask
 
 
+def packed(item: Any) -> bytes:
+    """For a pipe. Its ``send`` would share tensors through files, and pickle loses uint16."""
+    torch.save(item, buffer := io.BytesIO(), pickle_protocol=5)
+    return buffer.getvalue()
+
+
+def unpacked(message: bytes) -> Any:
+    return torch.load(io.BytesIO(message), weights_only=False)
+
+
 class ProcessDied(BaseException):
     """The new interpreter ended with this exit code. No handler of errors is to hide that."""
 
@@ -59,7 +69,7 @@ class ProcessDied(BaseException):
 def _serve(pipe: Connection) -> None:
     method = None
     while True:
-        request = pickle.loads(pipe.recv_bytes())
+        request = unpacked(pipe.recv_bytes())
         answer: Any = None
         try:
             if method is None:
@@ -68,7 +78,7 @@ def _serve(pipe: Connection) -> None:
                 answer = method(request)
         except Exception as error:
             answer = RuntimeError(str(error))
-        pipe.send_bytes(pickle.dumps(answer))
+        pipe.send_bytes(packed(answer))
 
 
 if __name__ == "__main__":

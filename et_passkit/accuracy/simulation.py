@@ -120,9 +120,8 @@ class Simulator:
         names, targets = [n.name for n in self._program.user_inputs()], self._program.write_backs()
         changed = [names.index(name) for name in targets if name in names]
         outputs = results[-targets.count(None) :]
-        return dict(zip(changed, results, strict=False)), as_floats(
-            outputs, io.outputs
-        ) if io else outputs
+        floats = as_floats(outputs, io.outputs) if io else outputs
+        return dict(zip(changed, results, strict=False)), floats
 
     def close(self) -> None:
         if self._worker:

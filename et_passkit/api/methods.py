@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from executorch.exir import EdgeProgramManager
 
 from et_passkit.api.plan import Plan
+from et_passkit.api.report import Report
 from et_passkit.api.results import RESULTS, Result
 from et_passkit.contracts.errors import PasskitError, did_you_mean
 from et_passkit.reporting.records import Cost
-from et_passkit.reporting.report import ReportData
 
 _BY_METHOD = ("calibration", "validation", "dynamic_shapes")
 _PERHAPS_BY_METHOD = ("quantizer", "overrides", "min_sqnr_db", "metrics")
@@ -67,12 +67,11 @@ def joined(
     return edge
 
 
-def add_method(report: ReportData, name: str, own: ReportData) -> None:
+def add_method(report: Report, name: str, own: Report) -> None:
     """The passes go to the whole program's report, which sums up all methods so far."""
     report.passes += own.passes
     report.on_cpu += own.on_cpu
-    kept = {f.name: getattr(own, f.name) for f in fields(ReportData) if f.name != "passes"}
-    report.methods[name] = ReportData(**kept)
+    report.methods[name] = replace(own, passes=[])
     reports = report.methods.values()
     measured = [one.accuracy for one in reports if one.accuracy]
     report.accuracy = min(measured, key=lambda accuracy: accuracy.sqnr_db, default=None)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from et_passkit.reporting.report import ReportData
 
 
+@dataclass
 class Report(ReportData):
     """What each pass did, what the result costs, and how accurate it is."""
+
+    methods: dict[str, Report] = field(default_factory=dict)  # type: ignore[assignment]
 
     def to_html(self, title: str = "") -> str:
         """One self-contained page."""

@@ -8,6 +8,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
@@ -77,7 +78,9 @@ def to_executorch(edge: EdgeProgramManager) -> ExecutorchProgramManager:
     programs = [Program(method.lowered) for method in result.methods.values()]
     # By default a buffer that the model changes starts as whatever lay in the arena.
     initialised = InitializedMutableBufferPass([n for p in programs for n in _nonzero_state(p)])
-    built = toolchain.to_executorch(copy.deepcopy(edge), ExecutorchBackendConfig([initialised]))
+    config = ExecutorchBackendConfig([initialised])
+    with torch.no_grad():  # Else ExecuTorch cannot write a result of trained weights to a buffer.
+        built = toolchain.to_executorch(copy.deepcopy(edge), config)
     plans = built.executorch_program.execution_plan
     delegates = [delegate_of(call) for program in programs for call in program.find({DELEGATE})]
     kernels = {".".join(filter(None, (op.name, op.overload))) for p in plans for op in p.operators}

@@ -29,10 +29,13 @@ class Source:
 
 @dataclass(frozen=True)
 class Data:
+    """A saved plan's scaling may go unused, if other data is given."""
+
     calibration: Sequence[Source]
     validation: Sequence[Source]
     mean: Sequence[float]
     std: Sequence[float]
+    has_saved_scaling: bool = False
 
     @property
     def sources(self) -> dict[str, Sequence[Source]]:
@@ -68,7 +71,7 @@ class Data:
                     notes.append(f"{purpose}: {found}")
                 batches.setdefault(name, []).extend(found)
             options[purpose] = model.each(batches)
-        if (self.mean or self.std) and not notes:
+        if (self.mean or self.std) and not (notes or self.has_saved_scaling):
             raise PasskitError("--mean and --std are for a folder of photographs. Leave them out.")
         return options, notes
 

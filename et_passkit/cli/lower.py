@@ -115,7 +115,7 @@ class Job:
         scaling = data.mean or saved.data.mean, data.std or saved.data.std
         return replace(
             self,
-            data=Data(calibration, data.validation, *scaling),
+            data=Data(calibration, data.validation, *scaling, not (data.mean or data.std)),
             quantizer=saved.quantizer,
             overrides=saved.overrides,
             quantized_io=saved.quantized_io,

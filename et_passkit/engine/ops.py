@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.engine import internals
 from et_passkit.engine.internals import OpOverload
+from et_passkit.engine.sizes import settled
 
 _VIEWS = "permute squeeze unsqueeze slice select unbind expand narrow t as_strided"
 _SPELLINGS = {
@@ -171,7 +172,7 @@ def is_tensor(argument: object) -> bool:
 
 def shape(node: Node) -> tuple[Any, ...]:
     """Ints, and a ``SymInt`` for each dynamic size. Compare those with `same_size`."""
-    return tuple(value(node).shape)
+    return settled(value(node).shape)
 
 
 def operator_named(name: str) -> OpOverload:

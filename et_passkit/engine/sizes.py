@@ -30,6 +30,11 @@ def is_static(*sizes: Any) -> bool:
     return all(isinstance(size, int) or expression(size).is_number for size in sizes)
 
 
+def settled(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """With an int for each symbol that a guard has since fixed. A tracer cannot follow those."""
+    return tuple(s if isinstance(s, int) or not is_static(s) else int(expression(s)) for s in sizes)
+
+
 def example_size(size: Any) -> int:
     """The size in the example that was exported; 2 for one that depends on data."""
     if isinstance(size, int):

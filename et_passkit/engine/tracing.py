@@ -14,6 +14,7 @@ from et_passkit.engine import aliasing, internals
 from et_passkit.engine.internals import FakeTensorMode, OpOverload, pytree
 from et_passkit.engine.ops import op_name, operand, value
 from et_passkit.engine.program import Program
+from et_passkit.engine.sizes import settled
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _fresh(fake: Any, mode: FakeTensorMode) -> Any:
     if not isinstance(fake, torch.Tensor):
         return fake
     with mode:
-        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
+        return torch.empty_strided(settled(fake.shape), settled(fake.stride()), dtype=fake.dtype)
 
 
 def _tidy(module: GraphModule) -> None:

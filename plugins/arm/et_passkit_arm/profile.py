@@ -1,19 +1,23 @@
-"""Vela's cycles for each operator, traced back to the nodes that the backend made them from."""
+"""Listen to Vela: each delegate's summary, and each operator's cycles traced to their node."""
 
 from __future__ import annotations
 
+import csv
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ethosu.vela import stats_writer, vela
 from executorch.backends.arm._passes import ArmPassManager
+from executorch.backends.arm.ethosu import EthosUBackend
 from torch.fx import GraphModule, Node
 
 from et_passkit import OperatorCost, Toolchain
+from et_passkit_arm.vela import Summary
 
 _SLOW_MEMORIES = ("DRAM AC", "OnFlash AC", "OffFlash AC")
 _SUFFIXES = re.compile(r"(_copy|_transpose|_reducesum)+$")  # Vela adds these to a tensor's name.
@@ -22,8 +26,9 @@ _MOST_FUSED = 8  # Nodes between an operator and the tensor after which Vela nam
 
 
 @contextmanager
-def profiling(toolchain: Toolchain) -> Iterator[list[OperatorCost]]:
-    """The list grows as delegates are compiled."""
+def profiling(toolchain: Toolchain) -> Iterator[tuple[list[Summary], list[OperatorCost]]]:
+    """The lists grow as delegates are compiled."""
+    summaries: list[Summary] = []
     costs: list[OperatorCost] = []
     nodes: dict[str, Node] = {}
 
@@ -38,21 +43,29 @@ def profiling(toolchain: Toolchain) -> Iterator[list[OperatorCost]]:
         call.arguments["verbose_performance"] = True
         return configure(*call.args, **call.kwargs)
 
-    def read(summarise: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        arch, report, _, _, database = args[:5]
+    def read(summarise: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        arch, report, _, summary_file, database = args[:5]
+        summarise(*args, **kwargs)
+        summaries.extend(csv.DictReader(Path(summary_file).read_text().splitlines()))
         if "perf" in database.tables:
             header, rows = stats_writer.postprocess_regor_performance_database(
                 arch, database, report
             )
             costs.extend(_costs([dict(zip(header, row, strict=True)) for row in rows], nodes))
-        return summarise(*args, **kwargs)
+
+    def listen(compile_: Callable[..., Any], *args: Any) -> Any:
+        """Only here, since the backend's passes try operators on Vela too."""
+        with (
+            toolchain.intercept(vela, "get_compiler_config", keep_database),
+            toolchain.intercept(stats_writer, "print_regor_performance_metrics", read),
+        ):
+            return compile_(*args)
 
     with (
         toolchain.intercept(ArmPassManager, "transform_to_backend_pipeline", keep_nodes),
-        toolchain.intercept(vela, "get_compiler_config", keep_database),
-        toolchain.intercept(stats_writer, "print_regor_performance_metrics", read),
+        toolchain.intercept(EthosUBackend, "_compile_tosa_flatbuffer", listen),
     ):
-        yield costs
+        yield summaries, costs
 
 
 def _costs(rows: list[dict[str, str]], nodes: Mapping[str, Node]) -> Iterator[OperatorCost]:

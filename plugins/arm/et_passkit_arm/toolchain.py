@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,9 +29,7 @@ from et_passkit_arm.compile_specs import compile_spec_of, run_vela
 from et_passkit_arm.profile import profiling
 from et_passkit_arm.seams import opened
 from et_passkit_arm.tosa.estimator import Estimator
-from et_passkit_arm.vela import Recording, estimate_of
-
-_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+from et_passkit_arm.vela import estimate_of
 
 
 class EthosU(Toolchain):
@@ -78,28 +75,18 @@ class EthosU(Toolchain):
             graphs[getattr(compiled, "processed_bytes", compiled)] = graph  # Bare before 1.6.
             return compiled
 
-        if recording := _recording.get():
-            partitioners = [*map(recording.watch, partitioners[:1]), *partitioners[1:]]
         # The command stream cannot be simulated, and the backend drops the graph behind it.
         with self.intercept(EthosUBackend, "_compile_tosa_flatbuffer", keep_graph):
             edge = super().lower(program, passes, partitioners, **options)
         reference_model.remember_graphs(edge, graphs)
-        if recording:
-            recording.finish(edge)
         return edge
 
     def estimate(
         self, lower: Callable[[], EdgeProgramManager]
     ) -> tuple[EdgeProgramManager, Estimate | None]:
-        with Recording() as recording, profiling(self) as profile:
-            token = _recording.set(recording)
-            try:
-                edge = lower()
-            finally:
-                _recording.reset(token)
-        if not recording.summaries:
-            return edge, None
-        return edge, replace(estimate_of(edge, recording.summaries), operators=profile)
+        with profiling(self) as (summaries, costs):
+            edge = lower()
+        return edge, replace(estimate_of(edge, summaries), operators=costs) if summaries else None
 
     def prefers_less_memory(self) -> bool:
         return memory_of(self.context).is_scarce

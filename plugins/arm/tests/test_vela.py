@@ -84,7 +84,7 @@ def test_sram_counts_the_arena_and_the_weights_that_lie_in_it(mode, holds_weight
 
 
 @pytest.mark.main_version
-def test_measuring_patches_nothing_and_leaves_the_dumps_and_the_bytes_of_lower(tmp_path):
+def test_measuring_leaves_the_dumps_and_the_bytes_of_lower(tmp_path):
     class Watch(Observer):
         def before_pass(self, step):
             assert backend.vela_compile is compiler

@@ -61,7 +61,7 @@ class IntegerEdges(ExportedProgramPassBase):
         for place, node in enumerate(program.user_inputs()):
             readers = list(node.users)
             if readers and all(op_name(reader) == "dequantize" for reader in readers):
-                self._inputs[place] = _checked(node)
+                self._inputs[place] = _stored_type(node)
                 with graph.inserting_before(min(readers)):
                     codes = _added(_OPS.quantize_per_tensor.default, node, readers[0], value(node))
                 for reader in readers:
@@ -69,7 +69,7 @@ class IntegerEdges(ExportedProgramPassBase):
                 node.meta["val"] = _cast(node, torch.float32)
         for place, node in enumerate(returned):
             if isinstance(node, Node) and op_name(node) == "quantize":
-                self._outputs[place], floats = _checked(node), value(operand(node))
+                self._outputs[place], floats = _stored_type(node), value(operand(node))
                 with graph.inserting_before(graph.output_node()):
                     returned[place] = _added(_OPS.dequantize_per_tensor.default, node, node, floats)
                 program.source.graph_signature.output_specs[place].arg.name = returned[place].name
@@ -108,11 +108,6 @@ def _cast(node: Node, dtype: torch.dtype) -> torch.Tensor:
         return value(node).to(dtype)
 
 
-def _checked(node: Node) -> torch.dtype:
-    """PyTorch keeps 16-bit codes in 32 bits, and the HTP does not."""
-    if value(node).dtype.itemsize > 1:
-        raise PasskitError(
-            "On the HTP, integer buffers have 8 bits. Override the first and the last layer with "
-            "int8, or leave out quantized_io."
-        )
-    return value(node).dtype
+def _stored_type(codes: Node) -> torch.dtype:
+    """The quantizer keeps 16-bit codes in 32 bits, and the HTP does not."""
+    return torch.uint16 if value(codes).dtype == torch.int32 else value(codes).dtype
