@@ -66,6 +66,8 @@ def test_rewrites_follow_the_memory():
         ("arm", {"memory_mode": "Sram_Only"}, "is for an Ethos-U"),
         ("xnnpack", {"memory_mode": "Sram_Only"}, "Its options: sram_kib, flash_kib"),
         (HTP, {"performance_mode": "turbo"}, "Give one of burst, "),
+        (HTP, {"profile_level": 9}, "Give one of 0, 1, 2, 3"),
+        (U55, {"max_scratch_size": 0}, "above zero"),
         (U55, ["Sram_Only"], "Give a dictionary"),
     ],
 )
@@ -80,9 +82,30 @@ def test_a_partitioner_has_its_own_settings():
         passes(own, memory_mode="Sram_Only")
 
 
-def test_a_flag_that_vela_refuses_does_not_end_the_process():
-    with pytest.raises(PasskitError, match="Vela refuses the flags --faster"):
-        measured(U55, extra_flags=["--faster"])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"extra_flags": ["--faster"]}, "^Vela refuses the flags --faster"),
+        ({"memory_mode": "Dedicated_Sram"}, "^Vela refuses the board.*arena_mem_area=OffChipFlash"),
+    ],
+)
+def test_what_vela_refuses_ends_no_process_and_blames_no_pass(options, message):
+    model, (inputs,) = seeded(lambda: nn.Conv2d(3, 8, 3), (1, 3, 16, 16), 1)
+    with pytest.raises(PasskitError, match=message):
+        et_passkit.lower(model, inputs, U55, quantizer="int8", target_options=options)
+
+
+@pytest.mark.main_version
+def test_the_options_of_arms_own_script(tmp_path):
+    folder = tmp_path / "mes  débris"
+    edge, _, plan = measured(U85, direct_drive=True, intermediates=folder, debug_mode="JSON")
+    assert {"out.tosa", "debug.json", "out_debug.xml"} <= {f.name for f in folder.rglob("*")}
+    et_passkit.to_executorch(edge)
+    assert {name.partition("::")[0] for name in plan.report.firmware.kernels} == {
+        "quantized_decomposed"
+    }
+    with pytest.raises(RuntimeError, match="exceeding the configured capacity of 16 bytes"):
+        measured(U85, max_scratch_size=16)
 
 
 def test_a_model_that_does_not_fit_is_a_warning():
@@ -101,3 +124,11 @@ def test_qualcomms_options_reach_its_compile_spec():
     delegate = edge.exported_program().graph_module.lowered_module_0
     htp = _options(delegate.compile_specs).backend_options.htp_options
     assert (htp.performance_mode.name, htp.use_dlbc) == ("kHtpPowerSaver", True)
+
+
+@needs_qnn
+@pytest.mark.main_version
+def test_a_skipped_operator_goes_to_the_cpu():
+    assert measured(HTP, skip_operators="aten.linear.default")[1].cpu_operators
+    with pytest.raises(PasskitError, match=r"'aten\.linear', which is no operator"):
+        measured(HTP, skip_operators="aten.linear")

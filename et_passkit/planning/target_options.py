@@ -80,7 +80,7 @@ def _converted(option: Option, setting: Any) -> Any:
         raise PasskitError(f"The option {option.name} is {setting!r}. Give {kind}.") from error
     if option in _SIZES and not 0 < found < math.inf:
         raise PasskitError(f"The option {option.name} is {setting!r}. Give a size above zero.")
-    return _chosen(option, found) if option.choices else found
+    return option.kind(_chosen(option, str(found))) if option.choices else found
 
 
 def _chosen(option: Option, text: str) -> str:

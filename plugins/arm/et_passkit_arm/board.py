@@ -79,6 +79,8 @@ def checked(context: Context) -> dict[str, Any]:
             raise PasskitError(
                 f"ExecuTorch would split the flag {flag!r} at its space. Give each word by itself."
             )
+    if options.get("max_scratch_size", 1) < 1:
+        raise PasskitError("max_scratch_size is a number of bytes. Give one above zero.")
     if "debug_mode" in options and "intermediates" not in options:
         raise PasskitError("debug_mode writes into a folder. Name one in intermediates.")
     own = _parsed(Path(options["config"])) if "config" in options else None

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ethosu.vela import vela
+from ethosu.vela.errors import VelaError
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 
-from et_passkit import Context, PasskitError
+from et_passkit import Context, PasskitError, Toolchain
 from et_passkit_arm.board import merged_config
 
 # The flags are serialised, and split at spaces. So they name no path of the user's.
@@ -37,8 +39,30 @@ def compile_spec_of(context: Context) -> Any:
     return spec
 
 
+def compiler_settings(toolchain: Toolchain, compile_spec: Any) -> Sequence[str]:
+    """The chip, the system and the options, as Vela hands them to its compiler."""
+    found: list[str] = []
+
+    def keep(_: Callable[..., Any], arch: Any, file: str, *settings: Any) -> None:
+        found.extend(settings[:3])
+
+    # Vela reads its flags only on the way to compiling a file.
+    with toolchain.intercept(vela, "process_regor", keep):
+        try:
+            vela.main([*" ".join(compile_spec.compiler_flags).split(), "unread.tosa"])
+        except (VelaError, KeyError, ValueError) as error:
+            raise PasskitError(
+                f"Vela refuses the board's settings ({getattr(error, 'data', error)}). Choose a "
+                "system_config and a memory_mode that suit each other, or mend the config."
+            ) from error
+    return found
+
+
 def run_vela(context: Context, main: Callable[..., Any], arguments: Sequence[str]) -> Any:
     """In place of Vela's ``main``: it gets the user's config, and may not end the process."""
+    if dumps := context.options.get("intermediates"):  # The backend has split it at its spaces.
+        words = " ".join(arguments).replace(dumps, "\0").split(" ")
+        arguments = [word.replace("\0", dumps) for word in words]
     with tempfile.TemporaryDirectory() as folder:
         if config := context.options.get("config"):
             with (file := Path(folder, "board.ini")).open("w", encoding="utf-8") as text:

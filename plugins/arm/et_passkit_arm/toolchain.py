@@ -25,7 +25,7 @@ from torch.fx import Node
 from et_passkit import Auditor, Context, Estimate, PasskitWarning, Seams, Toolchain
 from et_passkit_arm import audit, presets, reference_model
 from et_passkit_arm.board import memory_of
-from et_passkit_arm.compile_specs import compile_spec_of, run_vela
+from et_passkit_arm.compile_specs import compile_spec_of, compiler_settings, run_vela
 from et_passkit_arm.profile import profiling
 from et_passkit_arm.seams import opened
 from et_passkit_arm.tosa.estimator import Estimator
@@ -43,6 +43,8 @@ class EthosU(Toolchain):
 
     def partitioner(self, quantized: bool) -> EthosUPartitioner:
         spec = compile_spec_of(self.context)
+        if self.context.options:  # Else the first pass that asks Vela would get the blame.
+            compiler_settings(self, spec)
         if not quantized:
             warnings.warn(
                 "Ethos-U runs only integer models, so this float model stays on the CPU. "

@@ -115,12 +115,18 @@ _MODES = (
     "burst sustained_high_performance high_performance balanced low_balanced high_power_saver "
     "power_saver low_power_saver default"
 )
+_LEVELS = ("0", "1", "2", "3")
 OPTIONS = [
     Option("performance_mode", "The HTP's clocks; by default burst", choices=_MODES.split()),
     Option("dlbc", "Compress what goes to and from DDR", kind=bool),
     Option("shared_buffer", "The application gives its buffers in shared memory", kind=bool),
     Option("online_prepare", "Compile on the device, when the program is loaded", kind=bool),
-    Option("profile_level", "From 0, for none, to 3, for a trace of each operator", kind=int),
+    Option(
+        "profile_level",
+        "From 0, for none, to 3, for a trace of each operator",
+        kind=int,
+        choices=_LEVELS,
+    ),
     Option("skip_operators", "Leave these to the CPU, as in aten.add.Tensor", kind=list),
 ]
 

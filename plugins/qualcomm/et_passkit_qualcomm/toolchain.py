@@ -10,8 +10,9 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -67,7 +68,8 @@ class Htp(Toolchain):
         specs = utils.generate_qnn_executorch_compiler_spec(
             self._soc(), htp, **{key: options[key] for key in named if key in options}
         )
-        return QnnPartitioner(specs, skip_node_op_set=set(options.get("skip_operators", ())))
+        skipped = set(map(_operator, options.get("skip_operators", ())))
+        return QnnPartitioner(specs, skip_node_op_set=skipped)
 
     def quantizer(self) -> QnnQuantizer:
         quantizer = QnnQuantizer(soc_model=self._soc())
@@ -126,11 +128,12 @@ class Htp(Toolchain):
         specs = partitioners[0].compiler_specs_snapshot
         # The context's specs set up the compiler; only the partitioner's end up in the program.
         compiler = {self.method: with_info_log(specs) if _measuring.get() else specs}
-        keeping = self.intercept(
-            qnn_partitioner,
-            "filter_fn",
-            lambda keeps, n: keeps(n) and not is_float_among_quantized(n),
-        )
+
+        def stays_whole(keeps: Callable[[Node], bool], node: Node) -> bool:
+            is_skipped = str(node.target) in partitioners[0].skip_node_op_set
+            return keeps(node) and not (is_skipped or is_float_among_quantized(node))
+
+        keeping = self.intercept(qnn_partitioner, "filter_fn", stays_whole)
         with _explained(), keeping, QnnManagerContext(compiler):
             edge = super().lower(program, [*passes, self._edges], partitioners, **options)
         self._edges.restore(edge.exported_program())
@@ -172,6 +175,17 @@ class Htp(Toolchain):
                 f"or choose one of {', '.join(known)}."
             )
         return QcomChipset[self.context.chip.upper()]
+
+
+def _operator(name: str) -> str:
+    """The backend would pass over a name that it does not know."""
+    with suppress(AttributeError):
+        if name.count(".") == 2:
+            return str(attrgetter(name)(torch.ops))
+    raise PasskitError(
+        f"skip_operators has {name!r}, which is no operator. Give its overload too, as in "
+        "aten.add.Tensor or aten.linear.default."
+    )
 
 
 def _bound_to(program: ExportedProgram, graph_pass: Any) -> Any:

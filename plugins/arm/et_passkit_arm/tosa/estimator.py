@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tosa_serializer as tosa
 from ethosu import regor
-from ethosu.vela import vela
 from executorch.backends.arm._passes import ArmPassManager
 from executorch.backends.arm.tosa.backend import TOSABackend
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
@@ -18,6 +17,7 @@ from torch.export import ExportedProgram
 
 from et_passkit import PasskitError, Toolchain
 from et_passkit.engine import Program
+from et_passkit_arm.compile_specs import compiler_settings
 from et_passkit_arm.tosa.layer import Layer
 
 
@@ -67,14 +67,7 @@ class Estimator:
         return self._layers[key]
 
     def _compile(self, graph: bytes) -> Any:
-        if not self._settings:
-
-            def keep(_: Callable[..., Any], arch: Any, file: str, *settings: Any) -> None:
-                self._settings = settings[:3]
-
-            # Vela turns its flags into its compiler's settings only on the way to compiling a file.
-            with self._toolchain.intercept(vela, "process_regor", keep):
-                vela.main([*" ".join(self._spec.compiler_flags).split(), "unread.tosa"])
+        self._settings = self._settings or compiler_settings(self._toolchain, self._spec)
         chip, system, options = self._settings
         return regor.compile(chip, graph, "TOSA", system, options=options, verbose=False)
 
