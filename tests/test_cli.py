@@ -330,6 +330,7 @@ def test_several_methods_with_a_header_a_bundle_and_a_saved_plan(tmp_path):
     data = "--calibration", "encode=mon signal.npy"
     run("lower", "codec.py:build", *outputs.split(), *board.split(), *data, cwd=tmp_path)
     assert "CODEC_ENCODE_INPUT0_SCALE 3.1" in (tmp_path / "codec.h").read_text()
+    assert (tmp_path / "a.html").read_text().count(">Stock</th><th>Bound by") == 2
     assert (tmp_path / "a.pte").read_bytes() in (tmp_path / "a.bpte").read_bytes()
     again = (
         "lower",

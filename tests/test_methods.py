@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from executorch.devtools import parse_etrecord
 from executorch.runtime import Runtime
 from torch import nn
 
@@ -26,6 +27,15 @@ def test_methods_and_constants_load_on_the_runtime():
     for name, model in models.items():
         (found,) = program.load_method(name).execute(inputs[name])
         torch.testing.assert_close(found, model(*inputs[name]))
+
+
+def test_one_method_keeps_its_constants_and_its_etrecord(tmp_path):
+    model, inputs = (part["encode"] for part in codec())
+    options = {"constant_methods": {"rate": 8}, "generate_etrecord": True}
+    built = et_passkit.to_executorch(et_passkit.lower(model, inputs, "xnnpack", **options))
+    assert Runtime.get().load_program(built.buffer).method_names == {"forward", "rate"}
+    built.get_etrecord().save(file := str(tmp_path / "record.bin"))
+    assert parse_etrecord(file).edge_dialect_program is not None
 
 
 @pytest.mark.parametrize(
@@ -55,6 +65,7 @@ def test_each_method_has_its_own_data_and_report(target):
         ({"inputs": (torch.ones(1),)}, "inputs is a dictionary whose keys are encode, decode"),
         ({"inputs": {"Encode": ()}}, "Did you mean 'encode'"),
         ({"inputs": {}}, "In the method encode: A module needs example inputs"),
+        ({"constant_methods": {"decode": 1}}, "decode is both a method and a constant"),
         ({"calibration": [()]}, "calibration is a dictionary"),
     ],
 )

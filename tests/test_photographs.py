@@ -53,7 +53,7 @@ def test_stray_files_are_skipped_and_named(tmp_path):
     upright().save(tmp_path / ".thumbnails" / "small.png")
     batches = load_photographs(tmp_path, EXAMPLE)
     assert len(batches) == 1
-    assert str(batches).startswith("1 photographs in ")
+    assert str(batches).startswith("1 photograph in ")
     assert str(batches).endswith("small.png, cut.jpg, notes.txt.")
 
 

@@ -1,6 +1,7 @@
 """The board's settings, from the user's words to the vendor's compiler."""
 
 import pytest
+import torch
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from torch import nn
 
@@ -36,22 +37,43 @@ def test_the_memory_mode_reaches_vela_and_the_report():
 
 def test_a_config_is_read_as_an_editor_saves_it(tmp_path):
     (clean := tmp_path / "board.ini").write_text(BOARD)
-    (messy := tmp_path / "Mon café.INI").write_text(BOARD, encoding="utf-8-sig", newline="\r\n")
+    typed = BOARD.replace("OffChipFlash", "offchipflash") + 'AXI0_port = "SRAM"  # As before.\n'
+    (messy := tmp_path / "Mon café.INI").write_text(typed, encoding="utf-8-sig", newline="\r\n")
     (edge, slow, plan), (twin, _, _) = (measured(U55, config=file) for file in (clean, messy))
     assert plan.report.target_options["system_config"] == "My_Board"
     assert slow.estimate > 3 * measured(U55)[1].estimate
     assert et_passkit.to_executorch(edge).buffer == et_passkit.to_executorch(twin).buffer
 
 
+def test_a_key_that_vela_would_ignore_is_a_warning(tmp_path):
+    (file := tmp_path / "board.ini").write_text(BOARD + "core_clok=1e9")
+    with pytest.warns(PasskitWarning, match="will ignore core_clok in "):
+        passes(U55, config=file)
+
+
 def test_rewrites_follow_the_memory():
     slow_weights, packing = "core.share_weight_scales", "arm.pack_pixels"
     assert slow_weights in passes(U55) - passes(U55, memory_mode="Sram_Only")
     assert slow_weights in passes(U85, memory_mode="Shared_Sram") - passes(U85)
-    u65 = "arm:ethos-u65-256"
-    assert packing in passes(u65, memory_mode="Shared_Sram") - passes(u65)
     assert packing in passes(U55) - passes(U55, extra_flags="--optimise Size")
     own = EthosUPartitioner(EthosUCompileSpec("ethos-u55-128", memory_mode="Sram_Only"))
     assert passes(own) == passes(U55, memory_mode="Sram_Only")
+
+
+@pytest.mark.parametrize(
+    ("options", "is_packed"),
+    [
+        ({}, True),
+        ({"memory_mode": "Dedicated_Sram_512KB"}, True),
+        ({"memory_mode": "Dedicated_Sram_384KB"}, False),
+        ({"memory_mode": "Dedicated_Sram_512KB", "extra_flags": "--arena-cache-size=4096"}, False),
+    ],
+)
+def test_pixels_are_packed_if_the_result_stays_in_sram(options, is_packed):
+    model, (inputs,) = seeded(lambda: nn.Conv2d(3, 16, 5, padding=2), (1, 3, 144, 144), 1)
+    plan = et_passkit.plan(U85, target_options=options, only=["arm.pack_pixels"])
+    plan.pre_quant(torch.export.export(model, inputs))
+    assert (plan.report.rewrites == 1) == is_packed != ("spill" in str(plan.report))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,6 +54,7 @@ class Output:
     compile_config: EdgeCompileConfig | None = None
     generate_etrecord: bool = False
     quantized_io: bool = False
+    constant_methods: Mapping[str, Any] | None = None
     method: str = "forward"
 
 
@@ -176,7 +177,7 @@ class Compiler:
     ) -> tuple[EdgeProgramManager, list[Program]]:
         passes = stages.EdgePasses(pipeline, EDGE_STAGES, inputs)
         passes.snapshots = []
-        output = self._output
+        output, constants = self._output, self._output.constant_methods
         config = self.plan.compile_config(output.compile_config or self.toolchain.compile_config())
         with hooks_paused(), stages.our_errors_unwrapped(), seams_open(pipeline, self.toolchain):
             edge = self.toolchain.lower(
@@ -185,6 +186,7 @@ class Compiler:
                 partitioners,
                 compile_config=config,
                 generate_etrecord=output.generate_etrecord,
+                **{"constant_methods": dict(constants)} if constants else {},
             )
         others = map(toolchain_of, extras_of(self.plan).fallbacks)
         remember_toolchains(edge.exported_program(), [self.toolchain, *others])

@@ -129,6 +129,7 @@ def lowered(
     """Every entrance's way through the stages. ``options`` are `lower`'s own."""
     given = _with_saved_choices((lower.__kwdefaults__ or {}) | options, model, plan)
     estimates |= SRAM in plan.context.options
+    methods.require_distinct(model if isinstance(model, Mapping) else [_FORWARD], given)
     saved: dict[str, SavedMethod] = {}
     if isinstance(model, Mapping):
         parts, edges = methods.by_method(model, inputs, given), {}
@@ -147,8 +148,6 @@ def lowered(
         edge = methods.joined(edges, given["constant_methods"], plan)
     else:
         edge, saved[_FORWARD] = _method(_FORWARD, model, inputs, plan, given, estimates, explains)
-        if given["constant_methods"]:
-            edge = methods.joined({_FORWARD: edge}, given["constant_methods"], plan)
     extras_of(plan).latest = _choices_of(given, saved)
     if explains:
         warn_if_too_large(edge, plan)
@@ -186,7 +185,7 @@ def _method(
     shown = progress if validation.is_asked or callable(progress) else False
     with reporter(shown, is_long=name == AUTO and not wanted.mix) as tell:
         settings = given["compile_config"], given["generate_etrecord"], bool(given["quantized_io"])
-        output = Output(*settings, method)
+        output = Output(*settings, given["constant_methods"], method)
         job = Job(
             plan, program, example, calibration, validation, given["dynamic_shapes"], output, tell
         )

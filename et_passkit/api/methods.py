@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,11 @@ from et_passkit.reporting.records import Cost
 
 _BY_METHOD = ("calibration", "validation", "dynamic_shapes")
 _PERHAPS_BY_METHOD = ("quantizer", "overrides", "min_sqnr_db", "metrics")
+
+
+def require_distinct(names: Iterable[str], given: dict[str, Any]) -> None:
+    if taken := [name for name in names if name in (given["constant_methods"] or {})]:
+        raise PasskitError(f"{taken[0]} is both a method and a constant method. Rename one.")
 
 
 def by_method(
@@ -42,9 +47,8 @@ def by_method(
                 f"The methods are {', '.join(names)}."
             )
     own = {name: {key: item.get(name) for key, item in split.items()} for name in names}
-    return {
-        name: (models[name], own[name].pop("inputs", None), given | own[name]) for name in names
-    }
+    shared = given | {"constant_methods": None}  # They are added when the methods are joined.
+    return {n: (models[n], own[n].pop("inputs", None), shared | own[n]) for n in names}
 
 
 def _is_by_method(key: str, item: Any) -> bool:
@@ -57,8 +61,6 @@ def _is_by_method(key: str, item: Any) -> bool:
 def joined(
     edges: Mapping[str, EdgeProgramManager], constant_methods: Mapping[str, Any] | None, plan: Plan
 ) -> EdgeProgramManager:
-    if taken := sorted(edges.keys() & (constant_methods or {}).keys()):
-        raise PasskitError(f"{taken[0]} is both a method and a constant method. Rename one.")
     programs = {name: edge.exported_program() for name, edge in edges.items()}
     config = next(iter(edges.values())).compile_config
     unchecked = replace(config, _check_ir_validity=False)  # Each was checked as it was lowered.

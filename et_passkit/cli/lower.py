@@ -70,7 +70,7 @@ class Job:
                 PasskitWarning,
                 stacklevel=2,
             )
-        plan, trials = self._beside_stock(plan, model, options, say)
+        plan, stock, trials = self._beside_stock(plan, model, options, say)
         options |= {"min_sqnr_db": self.min_sqnr, "generate_etrecord": bool(self.outputs.etrecord)}
         title = Path(self.model).name
         try:
@@ -82,6 +82,8 @@ class Job:
                 raise
             write(self.outputs.of_report(plan.report, title))  # It shows where the accuracy went.
             raise AccuracyError(f"{error} See {self.outputs.report}.", error.sqnr_db) from error
+        for name, own in stock.methods.items():
+            plan.report.methods[name].stock_profile = own.profile
         say("Serialising")
         files = self.outputs.contents(edge, model, plan.report, title)
         if path := self.outputs.plan:
@@ -101,9 +103,10 @@ class Job:
             f"--{key.replace('target_options', 'option')}": v for key, v in self.choices.items()
         }
         saved = SavedPlan.read(file)
+        quantizer = saved.quantizer and canonical(saved.quantizer)
         agreed = {
             "--target": list(map(canonical, self.targets)) == [saved.target, *saved.fallbacks],
-            "--quantizer": self.quantizer == saved.quantizer,
+            "--quantizer": self.quantizer == quantizer,
             "--quantized-io": saved.quantized_io,
         }
         if given := [flag for flag, item in flags.items() if item and not agreed.get(flag)]:
@@ -116,7 +119,7 @@ class Job:
         return replace(
             self,
             data=Data(calibration, data.validation, *scaling, not (data.mean or data.std)),
-            quantizer=saved.quantizer,
+            quantizer=quantizer,
             overrides=saved.overrides,
             quantized_io=saved.quantized_io,
         )
@@ -162,8 +165,8 @@ class Job:
 
     def _beside_stock(
         self, plan: Plan, model: Model, options: dict[str, Any], say: Say
-    ) -> tuple[Plan, str]:
-        """The plan to lower with, whose report knows stock's cost if that was asked for."""
+    ) -> tuple[Plan, Report, str]:
+        """The plan to lower with, which knows stock's cost; stock's report; and `tune`'s table."""
         from et_passkit.api.lowering import lowered
 
         is_auto, program = self.quantizer == AUTO, model.each(model.methods)
@@ -179,17 +182,15 @@ class Job:
             plan = self._plan(say, only=tuning.best.passes, enable=())
             plan.report.stock_cost = tuning.stock.cost
             plan.report.stock_profile = tuning.plan.report.stock_profile
-            return plan, str(tuning)
-        if self.compare:
-            say("Lowering with no passes")
-            targets = [one.target for one in (plan, *extras_of(plan).fallbacks)]
-            bare = et_passkit.plan(targets, target_options=plan.context.options, only=[])
-            lowered(program, None, bare, estimates=True, explains=False, progress=say, **once)
-            plan.report.stock_cost, plan.report.stock_profile = (
-                bare.report.cost,
-                bare.report.profile,
-            )
-        return plan, ""
+            return plan, Report(), str(tuning)
+        if not self.compare:
+            return plan, Report(), ""
+        say("Lowering with no passes")
+        targets = [one.target for one in (plan, *extras_of(plan).fallbacks)]
+        bare = et_passkit.plan(targets, target_options=plan.context.options, only=[])
+        lowered(program, None, bare, estimates=True, explains=False, progress=say, **once)
+        plan.report.stock_cost, plan.report.stock_profile = bare.report.cost, bare.report.profile
+        return plan, bare.report, ""
 
 
 def _saved_data(data: Data, plan: Path) -> SavedData:

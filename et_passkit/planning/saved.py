@@ -98,7 +98,9 @@ class SavedPlan(Choices):
             raise PasskitError(f"The plan {path} cannot be read: {error}. {advice}.") from error
         if data.pop("format", None) != _KIND:
             raise PasskitError(f'{path} is not an {_KIND}: it lacks format = "{_KIND}".')
-        if (version := data.pop("version", None)) not in range(1, _VERSION + 1):
+        if not isinstance(version := data.pop("version", None), int) or version < 1:
+            raise PasskitError(f"{path} has version {version!r}. Write version = {_VERSION}.")
+        if version > _VERSION:
             raise PasskitError(
                 f"{path} has version {version!r}, and this release reads up to {_VERSION}. "
                 "Upgrade et-passkit."

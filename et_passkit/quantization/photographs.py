@@ -176,8 +176,9 @@ def _summary(
     colours = "RGB" if frame.channels == 3 else "grey"
     values = f"(pixel / 255 - {_listed(scaling[0])}) / {_listed(scaling[1])}"
     text = (
-        f"{amount} photographs in {folder}, upright, scaled and cropped to {frame.width}x"
-        f"{frame.height} {colours}, as {values if dtype.is_floating_point else 'bytes'}."
+        f"{amount} photograph{'s' * (total > 1)} in {folder}, upright, scaled and cropped to "
+        f"{frame.width}x{frame.height} {colours}, "
+        f"as {values if dtype.is_floating_point else 'bytes'}."
     )
     names = ", ".join(file.name for file in skipped[:_NAMES_SHOWN])
     names += f" and {len(skipped) - _NAMES_SHOWN:,} more" * (len(skipped) > _NAMES_SHOWN)

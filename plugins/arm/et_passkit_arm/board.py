@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-import configparser
-import importlib.util
+import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from et_passkit import Context, Option, PasskitError
+from et_passkit import Context, Option, PasskitError, PasskitWarning
+from et_passkit_arm.vela_config import (
+    SECTIONS,
+    inherited,
+    merged_config,
+    section_names,
+    unknown_keys,
+    users_config,
+)
 
 OPTIONS = [
     Option("system_config", "A System_Config of Vela's, or of your config: clocks and memories"),
@@ -21,7 +29,6 @@ OPTIONS = [
     Option("intermediates", "A folder for the TOSA graphs and Vela's files", kind=Path),
     Option("debug_mode", "Keep debug information there, in this form", choices=("json", "tosa")),
 ]
-_SECTIONS = {"system_config": "System_Config", "memory_mode": "Memory_Mode"}
 _OWN_FLAGS = {
     "--system-config": "system_config",
     "--memory-mode": "memory_mode",
@@ -41,12 +48,12 @@ class Memory:
 
     Attributes:
         has_slow_weights: They lie in flash or DRAM.
-        spills: Feature maps lie in DRAM, and the SRAM is a cache.
+        cache_bytes: Where feature maps lie in DRAM, the size of their cache, if it is stated.
         is_scarce: Vela was told to optimise for size.
     """
 
     has_slow_weights: bool = False
-    spills: bool = False
+    cache_bytes: int | None = None
     is_scarce: bool = False
 
 
@@ -55,14 +62,17 @@ def memory_of(context: Context) -> Memory:
         return Memory()
     flags = " ".join(settings.get("extra_flags", ())).replace("=", " ")
     is_scarce = "--optimise Size" in flags
-    mode, system = (f"{_SECTIONS[key]}.{settings[key]}" for key in ("memory_mode", "system_config"))
+    mode, system = (f"{SECTIONS[key]}.{settings[key]}" for key in ("memory_mode", "system_config"))
     config = merged_config(settings.get("config"))
 
     def is_outside_sram(area: str) -> bool:
-        port = _inherited(config, mode, area) or "Axi0"
-        return (_inherited(config, system, f"{port.lower()}_port") or "Sram") != "Sram"
+        port = inherited(config, mode, area) or "Axi0"
+        return (inherited(config, system, f"{port.lower()}_port") or "Sram") != "Sram"
 
-    return Memory(is_outside_sram("const_mem_area"), is_outside_sram("arena_mem_area"), is_scarce)
+    stated = re.findall(r"--arena-cache-size (\d+)", flags)
+    size = stated[-1] if stated else inherited(config, mode, "arena_cache_size") or ""
+    cache_bytes = int(size) if size.isdecimal() and is_outside_sram("arena_mem_area") else None
+    return Memory(is_outside_sram("const_mem_area"), cache_bytes, is_scarce)
 
 
 def checked(context: Context) -> dict[str, Any]:
@@ -83,29 +93,23 @@ def checked(context: Context) -> dict[str, Any]:
         raise PasskitError("max_scratch_size is a number of bytes. Give one above zero.")
     if "debug_mode" in options and "intermediates" not in options:
         raise PasskitError("debug_mode writes into a folder. Name one in intermediates.")
-    own = _parsed(Path(options["config"])) if "config" in options else None
-    for key, kind in _SECTIONS.items():
-        users = _names(own, kind) if own else []
+    own = users_config(options["config"]) if "config" in options else None
+    if own and (unknown := unknown_keys(own)):
+        warnings.warn(
+            f"Vela will ignore {', '.join(unknown)} in {options['config']}. Check the spelling.",
+            PasskitWarning,
+            stacklevel=2,
+        )
+    for key, kind in SECTIONS.items():
+        users = section_names(own, kind) if own else []
         if key not in options and users and defaults[key] not in users:
             if len(users) > 1:
                 raise PasskitError(f"{options['config']} has {', '.join(users)}. Set {key} to one.")
             options[key] = users[0]
         if key in options:
-            known = _names(merged_config(options.get("config")), kind)
+            known = section_names(merged_config(options.get("config")), kind)
             options[key] = _spelled(key, options[key], known)
     return options
-
-
-def merged_config(file: str | None) -> configparser.ConfigParser:
-    """Arm's sections, and in their place or beside them the user's."""
-    found = importlib.util.find_spec("ethosu")
-    folders = found.submodule_search_locations or () if found else ()
-    config = _parser()
-    config.read(Path(folder, "config_files", "Arm", "vela.ini") for folder in folders)
-    if file:
-        own = _parsed(Path(file))
-        config.update((name, own[name]) for name in own.sections())
-    return config
 
 
 def _settings(context: Context) -> dict[str, Any]:
@@ -123,41 +127,6 @@ def _settings(context: Context) -> dict[str, Any]:
 
 def _defaults(context: Context) -> dict[str, Any]:
     return next((own for family, own in _DEFAULTS.items() if family in (context.chip or "")), {})
-
-
-def _parser() -> configparser.ConfigParser:
-    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=";")
-    parser.optionxform = str  # type: ignore[assignment, method-assign]  # Vela minds the case.
-    return parser
-
-
-def _parsed(file: Path) -> configparser.ConfigParser:
-    parser = _parser()
-    try:
-        parser.read_string(file.read_text(encoding="utf-8-sig"), file.name)
-    except (OSError, UnicodeError, configparser.Error) as error:
-        cause = str(error).splitlines()[0].rstrip(".")
-        raise PasskitError(
-            f"The config {file} cannot be read: {cause}. Give a Vela .ini file in UTF-8."
-        ) from error
-    if not any(_names(parser, kind) for kind in _SECTIONS.values()):
-        raise PasskitError(
-            f"The config {file} has no System_Config or Memory_Mode section. Add one."
-        )
-    return parser
-
-
-def _names(config: configparser.ConfigParser, kind: str) -> list[str]:
-    sections = (section.partition(".") for section in config.sections())
-    return [name for found, _, name in sections if found == kind]
-
-
-def _inherited(config: configparser.ConfigParser, section: str, key: str) -> str | None:
-    for _ in config.sections():  # No chain is longer, unless it is a cycle.
-        if config.has_option(section, key):
-            return config[section][key]
-        section = config.get(section, "inherit", fallback="")
-    return None
 
 
 def _spelled(key: str, text: str, known: Sequence[str]) -> str:

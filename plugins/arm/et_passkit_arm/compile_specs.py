@@ -12,7 +12,7 @@ from ethosu.vela.errors import VelaError
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 
 from et_passkit import Context, PasskitError, Toolchain
-from et_passkit_arm.board import merged_config
+from et_passkit_arm.vela_config import merged_config
 
 # The flags are serialised, and split at spaces. So they name no path of the user's.
 _OWN_CONFIG = "Board/board.ini"

@@ -26,6 +26,8 @@ _PACK = 2  # Pixels: as many of three or four channels as fill one step of the m
 # Packing must save a fifth of the steps. That is a margin, not a measurement: it covers the larger
 # weights, and `tune` can overrule it.
 _LEAST_GAIN = 1.25
+# The layers on either side need the rest. By Vela's estimates 0.75 still gains, and 0.84 loses.
+_MOST_OF_CACHE = 0.75
 _ACTIVATIONS = "relu relu6 hardtanh leaky_relu silu hardswish gelu sigmoid tanh".split()
 
 
@@ -79,9 +81,11 @@ class PackPixels(Rewrite[PackedConvolution]):
     Attributes:
         chains_elementwise: Whether the chip applies elementwise operators to a convolution's
             result for free. A view between them ends that.
+        cache_bytes: The cache's size, if feature maps lie in DRAM. A view must be stored whole.
     """
 
     chains_elementwise: bool = False
+    cache_bytes: int | None = None
 
     anchors = ("convolution",)
     verb = "packed"
@@ -113,6 +117,8 @@ class PackPixels(Rewrite[PackedConvolution]):
                 not any(map(_crops, found.result.users)),
                 "the next layer's stride leaves pixels unread, and cropping a view is a copy",
             )
+            room = _MOST_OF_CACHE * (self.cache_bytes or math.inf)
+            require(math.prod(shape(conv.node)) <= room, "its result would spill from the cache")
         for role, node in (("weight", conv.weight), ("bias", conv.bias)):
             if node is not None:
                 float_weight(node, program, role)

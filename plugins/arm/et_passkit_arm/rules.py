@@ -14,6 +14,7 @@ SEAMS = EDGE, TOSA = "edge", "tosa"
 _TOSA = "et_passkit_arm.tosa"
 # Vela cannot stream an image in stripes through a reshape, so these cost SRAM.
 _RESHAPING = ("transpose_inputs", "transpose_outputs", "pack_pixels")
+_USUAL_CACHE = 384 * 1024  # That of the U65, whose feature maps lie in DRAM by default.
 CLEANUPS: dict[str, dict[str, Any]] = {
     "core.remove_redundant_ops": {"backend_chooses_layout": True},
     "core.fold_batch_norm": {},
@@ -152,9 +153,10 @@ def speed_passes(chip: str | None, memory: Memory, on_by_default: bool) -> list[
             "pack_pixels:PackPixels",
             "Convolve pairs of pixels where an image has few channels",
             assumes_finite=True,
-            # The packed result of a large image would spill from a cache to DRAM.
-            on=() if memory.spills or not family else FAMILIES,
-            options={"chains_elementwise": family == "u85"},
+            options={
+                "chains_elementwise": family in ("u85", ""),
+                "cache_bytes": memory.cache_bytes if family else _USUAL_CACHE,
+            },
             after=[
                 "core.fold_batch_norm",
                 "core.fold_space_to_depth",
