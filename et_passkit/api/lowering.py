@@ -200,7 +200,7 @@ def _method(
             attempt = job.attempt(scheme or given["quantizer"], estimates)
             account = Quantization(name or "")
         edge, snapshots = attempt.lowering.edge, attempt.lowering.snapshots
-        kept = Method(snapshots.lowered, snapshots.compiled, snapshots.io)
+        kept = Method(snapshots.model, snapshots.lowered, snapshots.compiled, snapshots.io)
         RESULTS[edge] = Result(plan, {_FORWARD: kept})
         report.on_cpu, report.io = attempt.lowering.on_cpu, snapshots.io
         report.profile = profile_of(attempt.estimate)

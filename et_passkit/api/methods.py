@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,9 +13,12 @@ from executorch.exir import EdgeProgramManager
 from et_passkit.api.plan import Plan
 from et_passkit.api.report import Report
 from et_passkit.api.results import RESULTS, Result
-from et_passkit.contracts.errors import PasskitError, did_you_mean
+from et_passkit.contracts.errors import PasskitError, PasskitWarning, did_you_mean
+from et_passkit.engine.forks import weight_nodes
+from et_passkit.engine.program import Program
 from et_passkit.reporting.records import Cost
 
+_USERS_FRAME = 5
 _BY_METHOD = ("calibration", "validation", "dynamic_shapes")
 _PERHAPS_BY_METHOD = ("quantizer", "overrides", "min_sqnr_db", "metrics")
 
@@ -65,8 +70,36 @@ def joined(
     config = next(iter(edges.values())).compile_config
     unchecked = replace(config, _check_ir_validity=False)  # Each was checked as it was lowered.
     edge = EdgeProgramManager(programs, dict(constant_methods or {}), unchecked)
-    RESULTS[edge] = Result(plan, {n: RESULTS[one].methods["forward"] for n, one in edges.items()})
+    kept = {name: RESULTS[one].methods["forward"] for name, one in edges.items()}
+    RESULTS[edge] = Result(plan, kept)
+    _warn_of_shared_state({name: Program(method.model) for name, method in kept.items()})
     return edge
+
+
+def _warn_of_shared_state(models: Mapping[str, Program]) -> None:
+    """Each method gets its own copy of a buffer, so the program would differ from the model."""
+    read = {
+        name: {
+            model.stored(node).data_ptr(): model.state_name(node)
+            for node in weight_nodes(model)
+            if node.users
+        }
+        for name, model in models.items()
+    }
+    written = {
+        name: [n for n in weight_nodes(model) if model.state_name(n) in model.mutated]
+        for name, model in models.items()
+    }
+    for writer, reader in itertools.permutations(models, 2):
+        addresses = (models[writer].stored(node).data_ptr() for node in written[writer])
+        if shared := next(filter(None, map(read[reader].get, addresses)), None):
+            warnings.warn(
+                f"{writer} changes the buffer {shared}, and {reader} will not see that: methods "
+                "share no state. Return the value from one, and give it to the other as an input.",
+                PasskitWarning,
+                stacklevel=_USERS_FRAME,
+            )
+            return
 
 
 def add_method(report: Report, name: str, own: Report) -> None:

@@ -28,8 +28,9 @@ _USERS_FRAME = 4
 
 @dataclass(frozen=True)
 class Method:
-    """Its program as it was lowered, and as the backend got it."""
+    """Its program as it was captured, as it was lowered, and as the backend got it."""
 
+    model: ExportedProgram
     lowered: ExportedProgram
     compiled: ExportedProgram
     io: IO
