@@ -11,7 +11,7 @@ from et_passkit import PasskitError, PasskitWarning, Report
 from et_passkit.engine import Program
 from et_passkit.testing import Case
 from et_passkit.verification.noise import sqnr_db
-from support import HTP, U55, needs_qnn
+from support import HTP, U55, needs_qnn, operators, seeded
 
 
 def codec():
@@ -91,15 +91,27 @@ def test_a_wrong_request_names_the_methods(change, message):
         et_passkit.lower(models, target="xnnpack", **{"inputs": inputs} | change)
 
 
-@needs_qnn
 @pytest.mark.main_version
-def test_a_second_partitioner_takes_what_the_first_leaves():
-    torch.manual_seed(0)
-    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Sigmoid()).eval(), torch.randn(1, 4, 8, 8)
-    skipped = {"skip_operators": ["aten.sigmoid.default"]}
-    plan = et_passkit.plan([HTP, "xnnpack"], target_options=skipped)
-    edge, cost = et_passkit.measure(model, (x,), plan)
-    modules = Program(edge.exported_program()).module.children()
-    assert sorted(module.backend_id for module in modules) == ["QnnBackend", "XnnpackBackend"]
-    assert cost.cpu_operators == 0
-    assert plan.report.accuracy.is_simulated and cost.sqnr_db > 50
+@pytest.mark.parametrize(
+    ("target", "backend", "options"),
+    [
+        (U55, "EthosUBackend", {"quantizer": "int8", "overrides": {"2": "float"}}),
+        pytest.param(
+            HTP,
+            "QnnBackend",
+            {"target_options": {"skip_operators": ["aten.sigmoid.default"]}},
+            marks=needs_qnn,
+        ),
+    ],
+)
+def test_a_second_partitioner_takes_only_what_the_first_leaves(target, backend, options):
+    """In one call of ExecuTorch's, XNNPACK would decompose the first two layers."""
+    layers = lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Sigmoid())  # noqa: E731
+    model, (inputs,) = seeded(layers, (4, 8), 1)
+    alone, _ = et_passkit.measure(model, inputs, target, **options)
+    edge, cost = et_passkit.measure(model, inputs, [target, "xnnpack"], **options)
+    (expected,), found = (Program(e.exported_program()).module.children() for e in (alone, edge))
+    delegates = {delegate.backend_id: delegate for delegate in found}
+    assert delegates.keys() == {backend, "XnnpackBackend"}
+    assert operators(delegates[backend].original_module) == operators(expected.original_module)
+    assert cost.cpu_operators == 0 and cost.sqnr_db > 30

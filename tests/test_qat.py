@@ -37,7 +37,7 @@ def test_training_reaches_every_weight_and_the_result_ships(target):
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 3
-    learnt = [p for p in student.parameters() if p.requires_grad]
+    learnt = list(student.parameters())
     assert len(learnt) == 4 and all(p.grad.any() for p in learnt)
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -71,3 +71,14 @@ def test_lower_refuses_what_would_undo_the_training():
         et_passkit.lower(student, inputs, "xnnpack", quantizer="dynamic-w8")
     with pytest.raises(PasskitError, match="the inputs that will ship"):
         et_passkit.lower(student, (torch.ones(2, 4),), "xnnpack")
+
+
+def test_a_fixed_kernel_is_no_parameter():
+    model, (inputs,) = seeded(lambda: nn.Conv2d(3, 8, 3, padding=1), (1, 3, 32, 32), 1)
+    plan = et_passkit.plan(U55)
+    student = et_passkit.prepare_qat(model, inputs, plan)
+    assert "arm.transpose_inputs" in {r.name for r in plan.report.passes if r.changed}
+    assert [weight.requires_grad for weight in student.parameters()] == [True, True]
+    assert et_passkit.measure(student, inputs, U55)[1].cpu_operators == 0
+    with pytest.raises(PasskitError, match="no weight to train"):
+        et_passkit.prepare_qat(model.requires_grad_(False), inputs, U55)

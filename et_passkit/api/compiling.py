@@ -183,11 +183,14 @@ class Compiler:
             edge = self.toolchain.lower(
                 _copy(program),
                 [passes, edges] if edges else [passes],
-                partitioners,
+                partitioners[:1],
                 compile_config=config,
                 generate_etrecord=output.generate_etrecord,
                 **{"constant_methods": dict(constants)} if constants else {},
             )
+            # Given a list, ExecuTorch lets each decompose what those before it want whole.
+            for partitioner in partitioners[1:]:
+                edge = edge.to_backend(partitioner)
         others = map(toolchain_of, extras_of(self.plan).fallbacks)
         remember_toolchains(edge.exported_program(), [self.toolchain, *others])
         return edge, passes.snapshots

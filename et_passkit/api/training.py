@@ -51,6 +51,8 @@ def prepare_qat(
     program, example = capture(model, inputs, None)
     if Program(program).is_quantized:
         raise PasskitError("The model is quantized or prepared already. Give its float form.")
+    if not any(weight.requires_grad for weight in program.parameters()):
+        raise PasskitError("The model has no weight to train. Call its requires_grad_() first.")
     compiler = Compiler(plan, scheme_of(name, overrides, program, plan) if name else quantizer)
     with compiler.toolchain.session():
         if (annotating := compiler.new_quantizer()) is None:

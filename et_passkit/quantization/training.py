@@ -42,6 +42,7 @@ class Trainable(torch.nn.Module):
     def __init__(self, observed: GraphModule, example: Call, origin: Origin) -> None:
         super().__init__()
         _round_at_observers(observed)
+        _set_fixed_weights_apart(observed)
         self.graph, self.example, self.origin = observed, example, origin
         self._has_state = bool(Program(observed).mutated)
         self.train()
@@ -110,6 +111,15 @@ class _InParts(Interpreter):
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
         return torch.vmap(call, randomness="different")(*map(self.env.__getitem__, sources))
+
+
+def _set_fixed_weights_apart(module: GraphModule) -> None:
+    """As buffers, so that every parameter trains. Most are kernels that a pass has added."""
+    for owner in module.modules():
+        for name, weight in list(owner.named_parameters(recurse=False)):
+            if not weight.requires_grad:
+                delattr(owner, name)
+                owner.register_buffer(name, weight.data)
 
 
 def _round_at_observers(module: GraphModule) -> None:

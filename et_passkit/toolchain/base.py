@@ -129,11 +129,11 @@ class Toolchain:
     ) -> EdgeProgramManager:
         """Convert to edge, run ``passes`` and partition. ``program`` is private and may change.
 
-        The first partitioner is the vendor's. Any others take what it leaves. ``options`` are
-        those of ExecuTorch's ``to_edge_transform_and_lower``. The result's method is ``forward``.
+        ``options`` are those of ExecuTorch's ``to_edge_transform_and_lower``. The result's method
+        is ``forward``.
         """
         passes = list(passes)
-        for partitioner in partitioners[:1]:
+        for partitioner in partitioners:
             program = self.prepare(program, partitioner)
             passes += self.backend_passes(program, partitioner, ())
         named = {self.method: program}  # A backend may compile the name in.

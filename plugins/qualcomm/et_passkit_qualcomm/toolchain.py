@@ -124,13 +124,13 @@ class Htp(Toolchain):
         partitioners: Sequence[Any],
         **options: Any,
     ) -> EdgeProgramManager:
-        self._edges = IntegerEdges()
-        specs = partitioners[0].compiler_specs_snapshot
+        (partitioner,), self._edges = partitioners, IntegerEdges()
+        specs = partitioner.compiler_specs_snapshot
         # The context's specs set up the compiler; only the partitioner's end up in the program.
         compiler = {self.method: with_info_log(specs) if _measuring.get() else specs}
 
         def stays_whole(keeps: Callable[[Node], bool], node: Node) -> bool:
-            is_skipped = str(node.target) in partitioners[0].skip_node_op_set
+            is_skipped = str(node.target) in partitioner.skip_node_op_set
             return keeps(node) and not (is_skipped or is_float_among_quantized(node))
 
         keeping = self.intercept(qnn_partitioner, "filter_fn", stays_whole)
