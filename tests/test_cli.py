@@ -13,7 +13,8 @@ import torch
 from executorch.runtime import Runtime
 
 from et_passkit import PasskitError, Report
-from et_passkit.cli.models import check_model, load_model
+from et_passkit.cli.data import Data, Source
+from et_passkit.cli.models import Model, check_model, load_model
 from et_passkit.cli.scaffold import new_plugin
 from et_passkit.testing import CORPUS
 from support import SMALL, WRONG_PLUGIN, export, install_into, operators, with_path
@@ -350,3 +351,12 @@ def test_options_lists_what_the_plugin_declares():
         option["name"]: option for option in json.loads(run("options", "arm", "--json").stdout)
     }
     assert (listed["config"]["kind"], listed["debug_mode"]["choices"]) == ("path", ["json", "tosa"])
+
+
+def test_a_mean_beside_arrays_is_refused_unless_a_plan_brought_it(tmp_path):
+    np.save(file := tmp_path / "rows.npy", np.ones((3, 2), np.float32))
+    model = Model({"forward": torch.export.export(torch.nn.ReLU(), (torch.ones(1, 2),))})
+    given = [Source("", file)], [], [0.5], []
+    assert len(Data(*given, has_saved_scaling=True).load(model)[0]["calibration"]) == 3
+    with pytest.raises(PasskitError, match="are for a folder of photographs"):
+        Data(*given).load(model)
