@@ -4,6 +4,7 @@ VENV ?= .venv
 STACK ?= executorch-main
 TESTS ?=
 
+SHELL := bash
 BIN := $(VENV)/bin
 PACKAGES := . plugins/arm plugins/samsung plugins/qualcomm
 
@@ -15,7 +16,7 @@ QNN_READY := .qnn/lib
 WITH_QNN := QNN_SDK_ROOT="$(QNN)" LD_LIBRARY_PATH="$(QNN)/lib/x86_64-linux-clang:$$LD_LIBRARY_PATH"
 endif
 
-.PHONY: demo test test-1.5.1 lint bench setup
+.PHONY: demo test test-quick test-1.5.1 lint bench setup
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
@@ -23,11 +24,21 @@ demo: $(VENV)/ready
 test: $(VENV)/ready $(QNN_READY)
 	$(WITH_QNN) $(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
-# The host, and each vendor's basic rewrite, on the older ExecuTorch.
-OLDER := $(foreach part,planning running verification lowering partitioners reproducers seams,tests/test_$(part).py) \
-	tests/passes/test_remove_redundant_ops.py plugins/arm/tests/test_sum_keepdim.py \
-	plugins/samsung/tests/test_fuse_conv_activation.py \
-	plugins/qualcomm/tests/test_recompose_pixel_unshuffle.py
+# The host's core, and the passes that need no vendor's compiler.
+QUICK := $(addprefix tests/,contracts data engine reporting search toolchain verification \
+	planning/test_{mistakes,parts,planning}.py project/test_structure.py \
+	running/test_{foreign,protection,reproducers,running}.py calibration/test_statistics.py \
+	passes/test_{fold,hoist,remove,restated,split}*.py)
+
+test-quick:
+	$(MAKE) test TESTS="$(QUICK)"
+
+# The host, the tables of internals, and each vendor's basic rewrite, on the older ExecuTorch.
+OLDER := $(addprefix tests/,contracts planning/test_planning.py verification/test_verification.py \
+	running/test_{running,reproducers,seams}.py lowering/test_{lowering,lowered}.py \
+	api/test_partitioners.py passes/test_remove_redundant_ops.py) \
+	plugins/arm/tests/passes/test_sum_keepdim.py plugins/samsung/tests/test_fuse_conv_activation.py \
+	plugins/qualcomm/tests/passes/test_recompose_pixel_unshuffle.py
 
 test-1.5.1:
 	$(MAKE) test VENV=.venv-1.5.1 TESTS="-m 'not main_version' $(or $(TESTS),$(OLDER))" STACK=executorch-older

@@ -1,6 +1,8 @@
 import gc
 import os
 
+import pytest
+
 # Without this, ExecuTorch's Qualcomm backend tries to download an SDK.
 os.environ.setdefault("QNN_SDK_ROOT", "")
 # The models are tiny, and the test workers already use every core.
@@ -9,7 +11,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(100_000)
 
 
-def pytest_configure(config):
-    from benchmarks.quick_export import list_operators_once
+@pytest.fixture(autouse=True, scope="module")
+def quick_export(request):
+    """Modules marked ``end_to_end`` run on torch as users have it."""
+    from benchmarks.quick_export import operators_listed_once
 
-    list_operators_once()
+    if request.node.get_closest_marker("end_to_end"):
+        yield
+    else:
+        with operators_listed_once():
+            yield

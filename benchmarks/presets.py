@@ -19,10 +19,12 @@ import torch
 
 import et_passkit
 from benchmarks.pretrained import TASKS, Task
-from et_passkit.accuracy.metrics import worst_db
-from et_passkit.api.lowering import lowered
-from et_passkit.api.results import RESULTS
+from et_passkit.api.lowering import read_options
 from et_passkit.cli.terminal import silenced
+from et_passkit.lowering.auto import run_searching
+from et_passkit.lowering.lowered import history_of
+from et_passkit.reporting.progress import silent
+from et_passkit.verification.outputs import worst_db
 
 TARGETS = {"u55": "arm:ethos-u55-128", "u85": "arm:ethos-u85-256", "htp": "qualcomm:sm8650"}
 _BUDGET_DB, _BELOW_INT8_DB = 20.0, 3.0
@@ -58,9 +60,9 @@ def _stock_16_bits(target: str) -> Any:
     if target == "htp":
         from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
 
-        from et_passkit.api.toolchains import toolchain_of
+        from benchmarks.quantized import toolchain_of
 
-        quantizer = toolchain_of(et_passkit.plan(TARGETS[target])).quantizer()
+        quantizer = toolchain_of(TARGETS[target]).quantizer()
         quantizer.set_default_quant_config(
             QuantDtype.use_16a8w, is_conv_per_channel=True, is_linear_per_channel=True
         )
@@ -82,12 +84,13 @@ def run(task: Task, target: str, flow: str, budget_db: float) -> Result:
         "min_sqnr_db": budget_db if flow == "auto" else None,
     }
     started = time.perf_counter()
-    with silenced():
-        edge = lowered(task.model, task.inputs[0], plan, estimates=True, explains=False, **options)
+    with silenced():  # Unreviewed, since explaining a ruined result would take most of the time.
+        given = read_options(task.model, task.inputs[0], plan, options, estimates=True)
+        edge, searched = run_searching(given.unit, given.request, plan.report, silent)
     seconds, cost, search = (
         time.perf_counter() - started,
         plan.report.cost,
-        plan.report.quantization,
+        searched.get("forward"),
     )
     assert cost and cost.estimate and cost.sqnr_db is not None
     with torch.no_grad(), et_passkit.simulator(edge) as simulator:
@@ -96,7 +99,7 @@ def run(task: Task, target: str, flow: str, budget_db: float) -> Result:
         actual = [simulator(*batch) for batch in task.tests[:_MOST_SIMULATED]]
         sqnr_db = worst_db([[x] for x in expected[: len(actual)]], [[x] for x in actual])
         if len(actual) < len(expected):
-            quantized = RESULTS[edge].methods["forward"].compiled.module()
+            quantized = history_of(edge).unit.methods["forward"].program.module()
             actual = [quantized(*batch) for batch in task.tests]
         scores = task.score(expected, actual), task.score(expected, expected)
     lowerings = sum(c.is_lowered for c in search.candidates) if search else 0

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import functools
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
 
 from torch._export import utils
 
+_LISTER = "_materialize_cpp_cia_ops"
 
-def list_operators_once() -> None:
+
+def operators_listed_once() -> AbstractContextManager[Any]:
     """torch looks up every composite operator some 200 times a lowering. Once gives the same."""
-    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)  # noqa: SLF001
+    return mock.patch.object(utils, _LISTER, functools.cache(getattr(utils, _LISTER)))

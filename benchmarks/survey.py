@@ -13,17 +13,15 @@ import torch
 from torch import nn
 
 import et_passkit
-from benchmarks.quick_export import list_operators_once
+from benchmarks.quantized import quantized
+from benchmarks.quick_export import operators_listed_once
 from et_passkit.accuracy import runtime
 from et_passkit.accuracy.execution import DELEGATE
 from et_passkit.accuracy.isolation import ToolError, Worker
-from et_passkit.accuracy.metrics import compare
-from et_passkit.api.toolchains import toolchain_of
 from et_passkit.cli.terminal import silenced
 from et_passkit.engine import Program
 from et_passkit.engine.internals import pytree
-from et_passkit.quantization.calibration import Call
-from et_passkit.quantization.pt2e import quantize
+from et_passkit.verification.outputs import compare
 
 TARGETS = {"u55": "arm:ethos-u55-128", "u85": "arm:ethos-u85-256", "htp": "qualcomm:sm8650"}
 RIGHT_DB = 20.0
@@ -131,7 +129,7 @@ class Survey:
 
 def _warm_up() -> None:
     """Workers are forks, so what is imported and cached here is not done again after a crash."""
-    list_operators_once()
+    operators_listed_once().__enter__()  # For as long as the process lasts.
     with silenced():
         model, inputs = nn.Linear(4, 4), (torch.ones(1, 4),)
         et_passkit.lower(model, inputs, TARGETS["u55"], quantizer="int8", validation=False)
@@ -147,14 +145,12 @@ def _runner(edge: Any, target: str) -> Callable[..., Any]:
     if target != "htp":
         return et_passkit.simulator(edge)
     # `simulator` would start an interpreter to shield its caller. A worker is free to crash.
-    method = runtime.load(edge.to_executorch().buffer)
+    method = runtime.load(lambda: edge.to_executorch().buffer)
     return lambda *inputs: method(pytree.tree_leaves(inputs))
 
 
 def _quantized(model: nn.Module, inputs: tuple[Any, ...], plan: Any) -> Callable[..., Any]:
-    rewritten = plan.pre_quant(torch.export.export(model, inputs))
-    quantized = quantize(rewritten, Call(inputs, {}), toolchain_of(plan).quantizer(), None, None)
-    return quantized.program.module()
+    return quantized(model, inputs, plan).program.module()
 
 
 @torch.no_grad()

@@ -6,22 +6,29 @@ The images are those of ``pretrained.py``.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.cluster.vq import kmeans2
+from torch.fx import Node
 
 import et_passkit
 from benchmarks.pretrained import resnet18
-from et_passkit.accuracy.metrics import worst_db
-from et_passkit.api.capturing import capture
-from et_passkit.api.compiling import Compiler
+from et_passkit import PassSpec, Step
+from et_passkit.api.plan import targets_of
+from et_passkit.calibration import CalibratedPass, Calibration, Gram
+from et_passkit.calibration.rounding import Rounder, grams_for
+from et_passkit.calibration.weights import Rounded, Weight
 from et_passkit.cli.terminal import silenced
+from et_passkit.engine import Draft, Program
+from et_passkit.lowering.lowered import history_of
 from et_passkit.quantization.layers import layer_of
-from et_passkit.quantization.rounding import Rounder
-from et_passkit.quantization.scheme import Scheme
-from et_passkit.quantization.weights import Rounded, Weight, weights_of
+from et_passkit.verification.outputs import worst_db
 
 
 def uniform(rounder: Rounder, weight: Weight, levels: int) -> Rounded:
@@ -58,42 +65,48 @@ TRIALS = {
 }
 
 
+@dataclass(frozen=True)
+class Recode(CalibratedPass[Gram | None]):
+    """Gives the last stage's weights other codes, with compensation."""
+
+    code: Callable[[Rounder, Weight, int], Rounded]
+    setting: int
+
+    allowed_loss_db = math.inf
+
+    def learns_from(self, batch: int) -> bool:
+        return True
+
+    def match(self, program: Program, calibration: Calibration) -> dict[Node, Gram | None]:
+        weights = calibration.weights(program)
+        return grams_for(w for w in weights if layer_of(w.layer)[1].startswith("layer4"))
+
+    def run(self, draft: Draft, seen: Mapping[Node, Gram | None], calibration: Calibration) -> None:
+        for weight in (w for w in calibration.weights(draft.program) if w.layer in seen):
+            weight.set_rounded(self.code(Rounder(seen[weight.layer]), weight, self.setting))
+
+
 def main() -> None:
     task = resnet18()
-    program, example = capture(task.model, task.inputs[0], None)
     with torch.no_grad():
         expected = [[task.model(*batch)] for batch in task.tests[:32]]
     for chip, trials in TRIALS.items():
-        plan = et_passkit.plan(f"arm:{chip}", verify=False)
-        int8 = {"int8": et_passkit.Preset("int8", "")}
-        compiler = Compiler(plan, Scheme(int8, "int8"))
-        unfolded = compiler.quantized(
-            plan.pre_quant(program), example, task.calibration, None
-        ).unfolded
-        late = [w for w in weights_of(unfolded) if layer_of(w.layer)[1].startswith("layer4")]
-        rounder = Rounder(unfolded, late, task.calibration)
         for code, setting in trials:
-            weights = {weight.name: code(rounder, weight, setting) for weight in late}
-            compiler = Compiler(plan, Scheme(int8, "int8", weights=weights))
-            cycles, quantized = _lower(compiler, program, example, task.calibration)
+            (target,) = targets_of(et_passkit.plan(f"arm:{chip}", verify=False))
+            spec = PassSpec("bench.recode", partial(Recode, code, setting), calibrated="quantized")
+            steps = (*target.steps, Step(spec, "pre_quant", "this benchmark", ""))
+            plan = et_passkit.Plan((replace(target, steps=steps, selection=None),))
+            data: dict[str, Any] = {"calibration": task.calibration, "validation": False}
+            with silenced():
+                edge, cost = et_passkit.measure(
+                    task.model, task.inputs[0], plan, quantizer="int8", **data
+                )
+            quantized = history_of(edge).unit.methods["forward"].program.module()
             sqnr_db = worst_db(expected, [[quantized(*batch)] for batch in task.tests[:32]])
             print(
-                f"{chip}, {code.__name__} {setting}: {cycles:,.0f} cycles, {sqnr_db:.1f} dB",
+                f"{chip}, {code.__name__} {setting}: {cost.estimate:,.0f} cycles, {sqnr_db:.1f} dB",
                 flush=True,
             )
-
-
-def _lower(compiler: Compiler, *arguments: Any) -> tuple[float, torch.nn.Module]:
-    lowerings = []
-
-    def lower() -> Any:
-        lowerings.append(compiler.lower(*arguments, None))  # type: ignore[call-arg]
-        return lowerings[-1].edge
-
-    with silenced():
-        _, estimate = compiler.toolchain.estimate(lower)
-    assert estimate is not None
-    return estimate.value, lowerings[-1].snapshots.compiled.module()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from et_passkit.api.plan import Plan, plan
-from et_passkit.api.report import Report
 from et_passkit.api.saving import load_plan, save_plan
 from et_passkit.contracts.errors import (
     AccuracyError,
@@ -19,9 +18,13 @@ from et_passkit.contracts.errors import (
     VerificationError,
 )
 from et_passkit.contracts.hookspecs import hookimpl
-from et_passkit.contracts.spec import Context, Option, PassSpec, Preset, Target
+from et_passkit.contracts.internal import Internal
+from et_passkit.contracts.parts import Part, Preset
+from et_passkit.contracts.spec import Context, PassSpec
 from et_passkit.contracts.step import Step
+from et_passkit.contracts.target import Option, Target
 from et_passkit.contracts.version import VERSION
+from et_passkit.lowering.report import Report
 from et_passkit.reporting.accuracy import Accuracy, BackendFault, LayerError, OutputAccuracy
 from et_passkit.reporting.deployment import IO, Firmware, Port, ProfileRow
 from et_passkit.reporting.observer import Observer
@@ -29,8 +32,8 @@ from et_passkit.reporting.quantization import Candidate, Choice, Quantization
 from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
 
 if TYPE_CHECKING:
-    from et_passkit.accuracy.simulation import Simulator
-    from et_passkit.api.lowering import lower, measure
+    from et_passkit.accuracy.simulation import PyTorchSimulator, RuntimeSimulator, Simulator
+    from et_passkit.api.lowering import lower, measure, simulator, to_executorch
     from et_passkit.api.partitioners import (
         PassesMixin,
         WithPasses,
@@ -39,11 +42,23 @@ if TYPE_CHECKING:
     )
     from et_passkit.api.recipes import add_to_recipe
     from et_passkit.api.replaying import replay, shrink
-    from et_passkit.api.results import simulator, to_executorch
     from et_passkit.api.training import prepare_qat
-    from et_passkit.quantization.photographs import Photographs, load_photographs
-    from et_passkit.search.tuning import Trial, Tuning, tune
-    from et_passkit.toolchain import Auditor, Estimate, OperatorCost, Seams, Toolchain
+    from et_passkit.api.tuning import Trial, Tuning, tune
+    from et_passkit.data.photographs import Photographs, load_photographs
+    from et_passkit.lowering.lowered import Lowered
+    from et_passkit.toolchain.auditing import Auditor
+    from et_passkit.toolchain.base import Toolchain
+    from et_passkit.toolchain.parts import (
+        CostModel,
+        DelegateSimulator,
+        Estimate,
+        LoweredMethod,
+        Metric,
+        OperatorCost,
+        ProgramSimulator,
+        Reader,
+    )
+    from et_passkit.toolchain.seams import Seams
 
 __version__ = VERSION
 __all__ = [
@@ -56,16 +71,23 @@ __all__ = [
     "Choice",
     "Context",
     "Cost",
+    "CostModel",
+    "DelegateSimulator",
     "Estimate",
     "Firmware",
     "Hunk",
+    "Internal",
     "LayerError",
     "Location",
+    "Lowered",
+    "LoweredMethod",
+    "Metric",
     "NodeView",
     "Observer",
     "OperatorCost",
     "Option",
     "OutputAccuracy",
+    "Part",
     "PassError",
     "PassRecord",
     "PassSpec",
@@ -77,9 +99,13 @@ __all__ = [
     "Port",
     "Preset",
     "ProfileRow",
+    "ProgramSimulator",
+    "PyTorchSimulator",
     "Quantization",
+    "Reader",
     "Remark",
     "Report",
+    "RuntimeSimulator",
     "Seams",
     "Simulator",
     "Step",
@@ -109,21 +135,25 @@ __all__ = [
 ]
 
 _LAZY = {
-    "accuracy.simulation": ("Simulator",),
-    "api.lowering": ("lower", "measure"),
-    "api.results": ("simulator", "to_executorch"),
-    "api.training": ("prepare_qat",),
-    "quantization.photographs": ("Photographs", "load_photographs"),
-    "api.partitioners": ("PassesMixin", "WithPasses", "open_seams", "to_edge_transform_and_lower"),
-    "api.recipes": ("add_to_recipe",),
-    "api.replaying": ("replay", "shrink"),
-    "search.tuning": ("Trial", "Tuning", "tune"),
-    "toolchain": ("Auditor", "Estimate", "OperatorCost", "Seams", "Toolchain"),
+    "accuracy.simulation": "PyTorchSimulator RuntimeSimulator Simulator",
+    "api.lowering": "lower measure simulator to_executorch",
+    "api.partitioners": "PassesMixin WithPasses open_seams to_edge_transform_and_lower",
+    "api.recipes": "add_to_recipe",
+    "api.replaying": "replay shrink",
+    "api.training": "prepare_qat",
+    "api.tuning": "Trial Tuning tune",
+    "data.photographs": "Photographs load_photographs",
+    "lowering.lowered": "Lowered",
+    "toolchain.auditing": "Auditor",
+    "toolchain.base": "Toolchain",
+    "toolchain.parts": "CostModel DelegateSimulator Estimate LoweredMethod Metric OperatorCost "
+    "ProgramSimulator Reader",
+    "toolchain.seams": "Seams",
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _LAZY.items():
-        if name in names:
+        if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

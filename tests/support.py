@@ -12,6 +12,7 @@ from torch import nn
 
 from et_passkit import PassSpec
 from et_passkit.engine import Program, Rewrite, op_name
+from et_passkit.lowering.lowered import history_of
 from et_passkit.testing import Case, trained
 
 ROOT = Path(__file__).parent.parent
@@ -165,3 +166,8 @@ U55, U85, HTP = "arm:ethos-u55-128", "arm:ethos-u85-256", "qualcomm:sm8650"
 needs_qnn = pytest.mark.skipif(
     not os.environ.get("QNN_SDK_ROOT"), reason="no QNN SDK; make test sets one up on x86-64 Linux"
 )
+
+
+def compiled(edge):
+    """The ATen program that the backend was given."""
+    return history_of(edge).unit.methods["forward"].program

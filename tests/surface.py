@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import typing
 
 import typer
@@ -11,8 +12,13 @@ import typer
 import et_passkit
 from et_passkit.cli import app
 
-MODULES = ("et_passkit", "et_passkit.engine", "et_passkit.layout", "et_passkit.testing")
-RECORDS = ("Cost", "Hunk", "Location", "NodeView", "PassRecord", "Remark", "Verdict")
+MODULES = (
+    "et_passkit",
+    "et_passkit.calibration",
+    "et_passkit.engine",
+    "et_passkit.layout",
+    "et_passkit.testing",
+)
 TARGETS = ("arm", "qualcomm", "samsung", "xnnpack")
 
 
@@ -20,8 +26,6 @@ def public_objects():
     for name in MODULES:
         module = importlib.import_module(name)
         yield from ((f"{name}.{item}", getattr(module, item)) for item in module.__all__)
-    records = importlib.import_module("et_passkit.records")
-    yield from ((f"et_passkit.records.{item}", getattr(records, item)) for item in RECORDS)
 
 
 def is_ours(item):
@@ -78,6 +82,25 @@ def breaks(released, current):
         if old or new:
             found += [f"{name}: {problem}" for problem in _call_breaks(old, new)]
     return sorted(found)
+
+
+def unannounced(released, current, changelog):
+    """The breaks that no code span of a changelog names. A changed call is named with brackets."""
+    spans = re.findall(r"`([\w.]+)(\(?)[^`]*`", changelog)
+
+    def is_named(name, as_call=False):
+        dotted = "." + name.replace(" ", ".")
+        return any(dotted.endswith(f".{span}") and (call or not as_call) for span, call in spans)
+
+    def is_announced(problem):
+        name, is_changed, _ = problem.removesuffix(" is gone").partition(":")
+        if is_changed:
+            return is_named(name, as_call=" " not in name)
+        parent = name.rpartition(".")[0]
+        has_lost_parent = not any(known.startswith(parent) for known in current)
+        return is_named(name) or (has_lost_parent and is_announced(parent))
+
+    return [problem for problem in breaks(released, current) if not is_announced(problem)]
 
 
 def _call_breaks(old, new):

@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -14,21 +14,21 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from et_passkit.accuracy import metrics
 from et_passkit.accuracy.execution import Function
 from et_passkit.accuracy.isolation import ToolError
 from et_passkit.accuracy.layers import rank_layers
-from et_passkit.accuracy.metrics import Metric, Outputs, worst_db
+from et_passkit.accuracy.metrics import Measure, apply_metrics
 from et_passkit.accuracy.simulation import Simulator
 from et_passkit.accuracy.work import operations
 from et_passkit.engine.program import Program
 from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.accuracy import Accuracy, LossStage
-from et_passkit.reporting.deployment import IO
 from et_passkit.reporting.progress import Progress
+from et_passkit.verification import outputs as figures
 from et_passkit.verification.evaluator import CannotRun
 from et_passkit.verification.interpreter import Eager
-from et_passkit.verification.noise import EXACT_DB, noise_of
+from et_passkit.verification.noise import noise_of
+from et_passkit.verification.outputs import Outputs, worst_db
 
 # Half precision reaches 60 dB, and a well-behaved int8 model 35 to 45. Above this, no stage is at
 # fault, and nothing is searched for.
@@ -51,6 +51,7 @@ class Snapshots:
         compiled: What the backend was given: ``rewritten``, or its quantized form.
         unfolded: The quantized graph with float weights, if this lowering quantized it.
         around_edge_passes: The program before and after our edge passes, if they changed it.
+        simulator: Starts the lowered program, or with a reason to skip that, its stand-in.
     """
 
     model: ExportedProgram
@@ -58,11 +59,7 @@ class Snapshots:
     unfolded: Program | None
     compiled: ExportedProgram
     around_edge_passes: Sequence[Program]
-    lowered: ExportedProgram
-    io: IO
-
-    def simulator(self, skipped: str = "", falls_back: bool = True) -> Simulator:
-        return Simulator(self.lowered, self.compiled if falls_back else None, skipped, self.io)
+    simulator: Callable[..., Simulator]
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ class Analysis:
     is_validated: bool
     is_asked: bool
     progress: Progress
-    own_metrics: Mapping[str, Metric] = field(default_factory=dict)
+    own_metrics: Mapping[str, Measure] = field(default_factory=dict)
     crash: str = ""
     suspect: Suspect | None = None
 
@@ -110,26 +107,24 @@ class Analysis:
         simulator, actual = self._simulate(compiled)
 
         tree = snapshots.model.call_spec.out_spec
-        outputs = metrics.compare(expected, actual, tree)
+        outputs = figures.compare(expected, actual, tree)
         stages: dict[LossStage, float] = {"passes": worst_db(expected, rewritten)}
         if snapshots.unfolded:
             stages["quantization"] = worst_db(expected, compiled)
         if simulator.is_simulated:
             stages["backend"] = worst_db(expected, actual)
-        judged = metrics.judged(outputs)
-        top1 = [o.agreement for o in outputs if o.kind == "logits" and o.agreement is not None]
         return Accuracy(
-            sqnr_db=min((output.sqnr_db for output in judged), default=EXACT_DB),
-            cosine=min((output.cosine for output in judged), default=1.0),
-            top1_agreement=min(top1, default=None),
+            sqnr_db=figures.lowest_db(outputs),
+            cosine=figures.worst_cosine(outputs),
+            top1_agreement=figures.top1_agreement(outputs),
             ran_on=simulator.ran_on,
             is_simulated=simulator.is_simulated,
             is_validated=self.is_validated,
             batches=len(self.batches),
             stages=stages,
-            lost_in=self._culprit(stages, metrics.chance_db(outputs), rewritten, compiled, actual),
+            lost_in=self._culprit(stages, figures.chance_db(outputs), rewritten, compiled, actual),
             outputs=tuple(outputs),
-            metrics=metrics.apply_metrics(self.own_metrics, expected, actual, tree),
+            metrics=apply_metrics(self.own_metrics, expected, actual, tree),
         )
 
     def with_layers(self, accuracy: Accuracy) -> Accuracy:
@@ -165,13 +160,13 @@ class Analysis:
         self.progress(label, 0, total)
         outputs = [simulator.run(self.batches[0])[1]]
         is_slow = (time.monotonic() - started) * (total - 1) > _SLOW_SECONDS
-        is_shared = is_slow and not Program(self.snapshots.lowered).mutated
+        is_shared = is_slow and not Program(self.snapshots.compiled).mutated
         count = min(os.cpu_count() or 1, _MOST_SIMULATORS, total - 1) if is_shared else 1
         with ExitStack() as stack:
             threads = ThreadPoolExecutor(count)
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-            others = (self.snapshots.simulator(falls_back=False) for _ in range(count - 1))
-            simulators = itertools.cycle([simulator, *map(stack.enter_context, others)])
+            others = [stack.enter_context(self.snapshots.simulator()) for _ in range(count - 1)]
+            simulators = itertools.cycle([simulator, *(s for s in others if s.is_simulated)])
             for _, found in threads.map(Simulator.run, simulators, self.batches[1:]):
                 self.progress(label, len(outputs), total)
                 outputs.append(found)

@@ -12,7 +12,6 @@ from torch.fx import Node
 
 from et_passkit.accuracy.execution import Function
 from et_passkit.accuracy.isolation import ToolError, isolated
-from et_passkit.accuracy.metrics import worst_db
 from et_passkit.engine.ops import is_tensor, operand, users, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
@@ -23,6 +22,7 @@ from et_passkit.running.shrinking import minimized
 from et_passkit.running.subgraph import extract_subgraph
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.interpreter import Eager, node_values
+from et_passkit.verification.outputs import worst_db
 from et_passkit.verification.samples import EXAMPLE, Sample
 
 Backend = Callable[[ExportedProgram], Function]

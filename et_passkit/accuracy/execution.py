@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig
+from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
@@ -20,11 +20,11 @@ from torch.fx import Node
 from et_passkit.accuracy import runtime
 from et_passkit.accuracy.isolation import CAN_FORK
 from et_passkit.engine import forks
-from et_passkit.engine.internals import pytree
+from et_passkit.engine.internals import pytree, unchecked_manager
 from et_passkit.engine.ops import is_tensor, op_name, operand, value
 from et_passkit.engine.program import Program
 from et_passkit.running.subgraph import extract_subgraph
-from et_passkit.toolchain import Toolchain
+from et_passkit.toolchain.parts import DelegateSimulator, LoweredMethod
 from et_passkit.verification.evaluator import Budget, Evaluator, Semantics
 from et_passkit.verification.samples import stored_as
 
@@ -32,8 +32,8 @@ Function = Callable[[Sequence[Any]], list[Any]]
 """From flat inputs to flat outputs."""
 _Segment = Callable[[Mapping[Node, Any]], dict[Node, Any]]
 """From the values so far to those that it adds."""
+Simulated = Mapping[Node, DelegateSimulator]
 DELEGATE = "executorch_call_delegate"
-METHOD = "et_passkit.method"  # In a delegate's meta. Its backend may run under no other name.
 _FORK_SAFE = {"XnnpackBackend"}  # ExecuTorch makes its thread pool anew after a fork.
 _LOOP_LIMIT = 2**62  # The user's own inputs may loop as long as they do on the device.
 
@@ -42,40 +42,42 @@ def delegate_of(call: Node) -> LoweredBackendModule:
     return attrgetter(str(operand(call).target))(call.graph.owning_module)
 
 
+def delegates_of(program: Program) -> list[LoweredBackendModule]:
+    return list(map(delegate_of, program.find({DELEGATE})))
+
+
 def runtime_has(delegate: LoweredBackendModule) -> bool:
     return Runtime.get().backend_registry.is_available(delegate.backend_id)
 
 
-def on_runtime(program: ExportedProgram, in_fork: bool = False) -> Function:
-    """Serialise a program and load it. The inputs that it changes come first in the result."""
-    delegates = list(map(delegate_of, Program(program).find({DELEGATE})))
-    name = next((getattr(d, "meta", {}).get(METHOD) for d in delegates), None) or "forward"
+def on_runtime(method: LoweredMethod, in_fork: bool = False) -> Function:
+    """Serialise a method and load it. The inputs that it changes come first in the result."""
+    program = Program(method.program)
+    is_safe = not in_fork or {d.backend_id for d in delegates_of(program)} <= _FORK_SAFE
+    load = runtime.load if is_safe else runtime.load_afresh
+    run, fakes = load(lambda: method.serialise().buffer), list(map(value, program.user_inputs()))
+    return lambda inputs: run(list(map(stored_as, inputs, fakes)))
 
-    def serialise() -> bytes:
-        private = forks.fork(Program(program))  # to_executorch edits the program that it is given.
-        forks.generate_code(private)
-        edge = EdgeProgramManager(
-            {name: private.source}, None, EdgeCompileConfig(_check_ir_validity=False)
-        )
-        config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])
-        return edge.to_executorch(config).buffer
 
-    backends = {delegate.backend_id for delegate in delegates}
-    is_unsafe = in_fork and not backends <= _FORK_SAFE
-    method = runtime.load_afresh(serialise) if is_unsafe else runtime.load(serialise())
-    fakes = list(map(value, Program(program).user_inputs()))
-    return lambda inputs: method(list(map(stored_as, inputs, fakes)))
+def plain_method(program: ExportedProgram, name: str = "forward") -> LoweredMethod:
+    """With no vendor's steps in its serialisation. A backend may run under no other ``name``."""
+
+    def serialise() -> ExecutorchProgramManager:
+        edge = unchecked_manager({name: forks.runnable_copy(program)})
+        return edge.to_executorch(ExecutorchBackendConfig([InitializedMutableBufferPass([""])]))
+
+    return LoweredMethod(name, program, serialise)
 
 
 class Execution:
     """Calls a program, and keeps its state. The inputs that it changes come first in the result.
 
-    ``simulated`` gives the toolchain for each delegate call that the runtime is not to make. With
+    ``simulated`` gives the simulator for each delegate call that the runtime is not to make. With
     ``in_pytorch``, the operators around those run on PyTorch's kernels, not on the runtime's.
     """
 
     def __init__(
-        self, program: Program, simulated: Mapping[Node, Toolchain], in_pytorch: bool = False
+        self, program: Program, simulated: Simulated, in_pytorch: bool, method: str = "forward"
     ) -> None:
         self._program, self._simulated = program, simulated
         self._state = {
@@ -83,12 +85,9 @@ class Execution:
             for node in program.graph.find_nodes(op="placeholder")
             if (name := program.state_name(node)) in program.mutated
         }
-        self._whole = None if simulated or in_pytorch else on_runtime(program.source, CAN_FORK)
-        self._segments = [] if self._whole or in_pytorch else self._split()
+        self._segments = [] if in_pytorch else self._split(method)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        if self._whole:
-            return self._whole(inputs)
         program = self._program
         env = dict(zip(program.user_inputs(), inputs, strict=True))
         placeholders = program.graph.find_nodes(op="placeholder")
@@ -115,7 +114,7 @@ class Execution:
         inputs = list(map(stored_as, args[1:], map(value, node.args[1:])))  # type: ignore[arg-type]
         return list(self._simulated[node].run(args[0], inputs))
 
-    def _split(self) -> list[_Segment]:
+    def _split(self, name: str) -> list[_Segment]:
         """Each simulated delegate, and each stretch between them as a program for the runtime."""
         stateless = _with_state_as_inputs(self._program)
         twins = dict(zip(self._program.graph.nodes, stateless.graph.nodes, strict=True))
@@ -131,7 +130,7 @@ class Execution:
             if is_simulated:
                 segments += map(self._simulated_segment, group)
             else:
-                segments.append(_runtime_segment(stateless, list(group), twins))
+                segments.append(_runtime_segment(stateless, list(group), twins, name))
         return segments
 
     def _simulated_segment(self, call: Node) -> _Segment:
@@ -143,17 +142,19 @@ class Execution:
         return segment
 
 
-def can_be_split(program: Program, simulated: Mapping[Node, Toolchain]) -> bool:
+def can_be_split(program: Program, simulated: Simulated) -> bool:
     """Only tensors can cross between the parts, and a branch cannot be cut open."""
     crossing = [*program.outputs(), *(item for call in simulated for item in call.args[1:])]
     has_only_tensors = all(is_tensor(item) for item in crossing if isinstance(item, Node))
     return has_only_tensors and not any(map(program.in_branch, simulated))
 
 
-def _runtime_segment(stateless: Program, nodes: list[Node], twins: Mapping[Node, Node]) -> _Segment:
+def _runtime_segment(
+    stateless: Program, nodes: list[Node], twins: Mapping[Node, Node], name: str
+) -> _Segment:
     originals = {twin: node for node, twin in twins.items()}
     part = extract_subgraph(stateless, {twins[node] for node in nodes})
-    run = on_runtime(part.program, CAN_FORK)
+    run = on_runtime(plain_method(part.program, name), CAN_FORK)
 
     def segment(env: Mapping[Node, Any]) -> dict[Node, Any]:
         results = run([env[originals[node]] for node in part.inputs])

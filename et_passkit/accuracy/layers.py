@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from et_passkit.accuracy.metrics import worst_db
 from et_passkit.accuracy.sources import Watched, flipping_steps, lossy_quantizes
 from et_passkit.accuracy.work import operations
 from et_passkit.engine.ops import operand, written_as
@@ -27,6 +26,7 @@ from et_passkit.reporting.accuracy import LayerError
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.noise import Noise
+from et_passkit.verification.outputs import worst_db
 
 # All runs together get about ten seconds of one core, unless one batch alone takes more. More
 # batches than this no longer change the ranking.

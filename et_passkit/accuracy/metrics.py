@@ -1,116 +1,83 @@
-"""Compare the outputs of two runs of a model over some batches."""
+"""The host's metrics, and how those that a user names or gives are applied."""
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from et_passkit.contracts.errors import PasskitError, one_line
 from et_passkit.engine.internals import pytree
+from et_passkit.planning.parts import Parts
 from et_passkit.reporting.accuracy import OutputAccuracy
-from et_passkit.verification.noise import EXACT_DB, Noise
-from et_passkit.verification.tolerance import is_inexact
+from et_passkit.toolchain.parts import Metric
+from et_passkit.verification import outputs
 
-Outputs = Sequence[Sequence[Any]]
-"""For each batch, the flat outputs."""
-Metric = Callable[[Any, Any], Any]
-"""``metric(expected, actual)`` gives a number for one batch, from the model's own outputs."""
-
-_DB_PER_NEPER = 10 / math.log(10)
+Measure = Callable[[Sequence[Any], Sequence[Any]], float]
 
 
-def compare(expected: Outputs, actual: Outputs, tree: Any = None) -> list[OutputAccuracy]:
-    """One entry for each tensor. ``tree`` is how the model nests them, and gives their names."""
-    tree = tree or pytree.tree_structure(list(range(len(expected[0]))))
-    paths = pytree.tree_leaves_with_path(pytree.tree_unflatten(range(tree.num_leaves), tree))
-    return [
-        _output(
-            f"output{pytree.keystr(path)}",
-            [(e[k], torch.as_tensor(a[k])) for e, a in zip(expected, actual, strict=True)],
-        )
-        for path, k in paths
-        if isinstance(expected[0][k], torch.Tensor)
-    ]
+class Sqnr(Metric):
+    def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
+        return outputs.lowest_db(_compared(expected, actual))
 
 
-def judged(outputs: Sequence[OutputAccuracy]) -> list[OutputAccuracy]:
-    """The distance between two indices means nothing, so they count only if there are no floats."""
-    return [output for output in outputs if output.kind != "integers"] or list(outputs)
+class Cosine(Metric):
+    def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
+        return outputs.worst_cosine(_compared(expected, actual))
 
 
-def worst_db(expected: Outputs, actual: Outputs) -> float:
-    return min((output.sqnr_db for output in judged(compare(expected, actual))), default=EXACT_DB)
+class Agreement(Metric):
+    def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
+        if (share := outputs.top1_agreement(_compared(expected, actual))) is None:
+            raise PasskitError("no output has a row of logits for each sample")
+        return share
 
 
-def chance_db(outputs: Sequence[OutputAccuracy]) -> float:
-    """By how much two equally good roundings may differ in SQNR: two standard deviations.
-
-    The noise power of n values varies by √(2/n) of itself.
-    """
-    fewest = min((output.values for output in judged(outputs) if output.values), default=1)
-    return 2 * _DB_PER_NEPER * math.sqrt(2 * 2 / fewest)
-
-
-def checked_metrics(metrics: Any) -> dict[str, Metric]:
-    if callable(metrics):
-        return {getattr(metrics, "__name__", "metric").strip("<>"): metrics}
-    if not (
-        isinstance(metrics or {}, Mapping) and all(map(callable, dict(metrics or {}).values()))
+def metrics_of(given: Any, parts: Parts) -> dict[str, Measure]:
+    """``given`` has names of parts, or functions of one batch; alone, in a list, or by name."""
+    if isinstance(given, str) or callable(given):
+        given = [given]
+    if isinstance(given, list | tuple):
+        given = {getattr(one, "__name__", str(one)).strip("<> "): one for one in given}
+    if not isinstance(given or {}, Mapping) or not all(
+        isinstance(one, str) or callable(one) for one in (given or {}).values()
     ):
         raise PasskitError(
-            f"metrics is {metrics!r}. Give functions by name, as in "
+            f"metrics is {given!r}. Give the names of metrics, or functions by name, as in "
             "{'mse': lambda expected, actual: (expected - actual).square().mean()}."
         )
-    return {str(name): metric for name, metric in (metrics or {}).items()}
+    return {
+        str(name): partial(_mean, one) if callable(one) else parts.build("metric", one).measure
+        for name, one in (given or {}).items()
+    }
 
 
 def apply_metrics(
-    metrics: Mapping[str, Metric], expected: Outputs, actual: Outputs, tree: Any
+    metrics: Mapping[str, Measure], expected: outputs.Outputs, actual: outputs.Outputs, tree: Any
 ) -> dict[str, float]:
-    def nested(flat: Sequence[Any]) -> Any:
-        return pytree.tree_unflatten(pytree.tree_map_only(torch.Tensor, torch.clone, flat), tree)
+    def nested(batches: outputs.Outputs) -> list[Any]:
+        copies = pytree.tree_map_only(torch.Tensor, torch.clone, batches)
+        return [pytree.tree_unflatten(flat, tree) for flat in copies]
 
     found = {}
-    for name, metric in metrics.items():
+    for name, measure in metrics.items():
         try:
-            pairs = zip(expected, actual, strict=True)
-            found[name] = statistics.fmean(float(metric(nested(e), nested(a))) for e, a in pairs)
+            found[name] = float(measure(nested(expected), nested(actual)))
         except Exception as error:
             raise PasskitError(
-                f"The metric {name} failed ({one_line(error)}). It is called with the float and "
-                "the lowered model's outputs for one batch, and must give one number."
+                f"The metric {name} failed ({one_line(error)}). It is given the float and the "
+                "lowered model's outputs, and must give one number."
             ) from error
     return found
 
 
-def _output(name: str, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> OutputAccuracy:
-    noise = Noise()
-    for expected, actual in pairs:
-        noise.add(expected, actual)
-    figures = noise.count, noise.sqnr_db, noise.cosine
-    if not is_inexact(pairs[0][0]):
-        return OutputAccuracy(name, "integers", *figures, _share_equal(pairs, lambda x: x))
-    if (axis := _class_axis(name, pairs[0][0])) is None:
-        return OutputAccuracy(name, "floats", *figures)
-    return OutputAccuracy(name, "logits", *figures, _share_equal(pairs, lambda x: x.argmax(axis)))
+def _mean(function: Any, expected: Sequence[Any], actual: Sequence[Any]) -> float:
+    return statistics.fmean(map(float, map(function, expected, actual)))
 
 
-def _class_axis(name: str, output: torch.Tensor) -> int | None:
-    """Logits are one row of scores for each sample, or are called so."""
-    if output.is_complex() or output.dim() < 2 or not output.numel():
-        return None
-    if output.shape[1] > 1 and output.shape[2:].numel() == 1:
-        return 1
-    return -1 if "logits" in name.casefold() else None
-
-
-def _share_equal(
-    pairs: list[tuple[torch.Tensor, torch.Tensor]], choice: Callable[[torch.Tensor], torch.Tensor]
-) -> float:
-    equal = sum(int((choice(e) == choice(a)).sum()) for e, a in pairs if e.shape == a.shape)
-    total = sum(choice(expected).numel() for expected, _ in pairs)
-    return equal / total if total else 1.0
+def _compared(expected: Sequence[Any], actual: Sequence[Any]) -> list[OutputAccuracy]:
+    first, second = (list(map(pytree.tree_leaves, side)) for side in (expected, actual))
+    return outputs.compare(first, second, pytree.tree_structure(expected[0]))

@@ -20,8 +20,8 @@ from executorch.runtime import Runtime
 Method = Callable[[Sequence[Any]], list[Any]]
 
 
-def load(pte: bytes) -> Method:
-    program = Runtime.get().load_program(pte)
+def load(serialise: Callable[[], bytes]) -> Method:
+    program = Runtime.get().load_program(serialise())
     (name,) = program.method_names
     method = program.load_method(name)
 
@@ -73,7 +73,7 @@ def _serve(pipe: Connection) -> None:
         answer: Any = None
         try:
             if method is None:
-                method = load(request)
+                method = load(lambda: request)  # noqa: B023  It is called at once.
             else:
                 answer = method(request)
         except Exception as error:

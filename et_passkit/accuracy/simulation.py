@@ -3,52 +3,48 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.export import ExportedProgram
-from torch.fx import Node
 
-from et_passkit.accuracy.execution import (
-    DELEGATE,
-    METHOD,
-    Execution,
-    Function,
-    can_be_split,
-    delegate_of,
-    runtime_has,
-)
-from et_passkit.accuracy.isolation import ToolError, Worker
+from et_passkit.accuracy import execution
+from et_passkit.accuracy.execution import DELEGATE, Execution, Function, Simulated
+from et_passkit.accuracy.isolation import CAN_FORK, ToolError, Worker
 from et_passkit.contracts.errors import PasskitError, describe
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program
 from et_passkit.quantization.integer_io import as_codes, as_floats
 from et_passkit.reporting.deployment import IO
-from et_passkit.toolchain import Toolchain
+from et_passkit.toolchain.parts import DelegateSimulator, LoweredMethod, ProgramSimulator
 from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.samples import input_mismatch
 
-_TOOLCHAINS = "et_passkit.toolchains"  # In a delegate's meta, which its copies keep.
-_KERNELS = "et_passkit.reference_kernels"  # In the meta of a graph that the runtime cannot run.
+Device = DelegateSimulator | ProgramSimulator
 _RUNTIME = "the ExecuTorch runtime"
 CALL_SECONDS = 600.0
 """How long one call may take. ResNet-18 takes under four seconds on the slowest simulator."""
 
 
-def remember_toolchains(program: ExportedProgram, toolchains: Sequence[Toolchain]) -> None:
-    """Note on each delegate whom to ask to run it."""
-    for toolchain in toolchains:
-        if toolchain.has_own_kernels:
-            program.graph_module.meta[_KERNELS] = toolchain.simulator
-    for call in Program(program).find({DELEGATE}):
-        delegate = delegate_of(call)
-        ours = {
-            _TOOLCHAINS: tuple(toolchains),
-            METHOD: toolchains[0].method if toolchains else None,
-        }
-        delegate.meta = ours | getattr(delegate, "meta", {})
+class RuntimeSimulator(ProgramSimulator):
+    """The ``.pte`` on ExecuTorch's runtime. A subclass may name the emulator that this loads."""
+
+    description = _RUNTIME
+
+    def load(self, method: LoweredMethod) -> Function:
+        _require_runtime(execution.delegates_of(Program(method.program)))
+        return execution.on_runtime(method, CAN_FORK)
+
+
+class PyTorchSimulator(ProgramSimulator):
+    """For a program without delegates, whose kernels are on the device and defined in PyTorch."""
+
+    description = "the kernels' definitions in PyTorch"
+
+    def load(self, method: LoweredMethod) -> Function:
+        return Execution(Program(method.program), {}, in_pytorch=True)
 
 
 class Simulator:
@@ -64,19 +60,19 @@ class Simulator:
 
     def __init__(
         self,
-        lowered: ExportedProgram,
-        fallback: ExportedProgram | None,
-        skipped: str = "",
+        method: LoweredMethod,
+        devices: Sequence[Device] = (),
         io: IO | None = None,
+        skipped: str = "",
     ) -> None:
-        self._program = Program(lowered)
+        self._program, fallback = Program(method.program), method.source
         self._io = io if io and io.is_quantized else None
         self._worker: Worker | None = None
         self._run: Function
         try:
             if skipped:
                 raise ToolError(skipped)
-            self.ran_on, self.is_simulated = self._start(), True
+            self.ran_on, self.is_simulated = self._start(method, devices), True
         except ToolError as error:
             self.close()
             if fallback is None:
@@ -136,54 +132,60 @@ class Simulator:
     def __repr__(self) -> str:
         return f"<Simulator on {self.ran_on}>"
 
-    def _start(self) -> str:
-        if kernels := self._program.module.meta.get(_KERNELS):
-            self._worker = self._run = Worker(Execution(self._program, {}, True), CALL_SECONDS)
-            return kernels
-        calls = self._program.find({DELEGATE})
-        found = {call: _runner(call) for call in calls}
-        simulated = {call: own for call, (own, _) in found.items() if own}
-        self._worker = self._run = Worker(_Server(self._program, simulated), CALL_SECONDS)
-        rest = self._worker(None)
-        return " and ".join(dict.fromkeys([*filter(None, (n for _, n in found.values())), rest]))
+    def _start(self, method: LoweredMethod, devices: Sequence[Device]) -> str:
+        simulated, reasons = {}, []
+        for call in self._program.find({DELEGATE}):
+            for device in (d for d in devices if isinstance(d, DelegateSimulator)):
+                if not (reason := device.cannot_run(execution.delegate_of(call))):
+                    simulated[call] = device
+                    break
+                reasons.append(reason)
+        whole = next((d for d in devices if isinstance(d, ProgramSimulator)), None)
+        if simulated or not whole:
+            rest = (call for call in self._program.find({DELEGATE}) if call not in simulated)
+            _require_runtime(map(execution.delegate_of, rest), *reasons)
+        self._worker = self._run = Worker(_Server(method, simulated, whole), CALL_SECONDS)
+        names = [*(device.description for device in simulated.values()), self._worker(None)]
+        return " and ".join(dict.fromkeys(names))
 
 
+@dataclass
 class _Server:
     """Lives in the worker. Its first call loads the program, and says what runs the CPU's part."""
 
-    _execution: Execution
-
-    def __init__(self, program: Program, simulated: dict[Node, Toolchain]) -> None:
-        self._program, self._simulated = program, simulated
+    method: LoweredMethod
+    simulated: Simulated
+    whole: ProgramSimulator | None
 
     def __call__(self, inputs: Sequence[Any] | None) -> Any:
-        if inputs is not None:
-            return self._execution(inputs)
-        program, simulated = self._program, self._simulated
+        return self._load() if inputs is None else list(self._run(inputs))
+
+    def _load(self) -> str:
+        program, simulated, name = Program(self.method.program), self.simulated, self.method.name
+        runner = self.whole.description if self.whole and not simulated else _RUNTIME
+        self._run: Callable[[Sequence[Any]], Sequence[Any]]
         try:
-            if simulated and not can_be_split(program, simulated):
+            if simulated and not execution.can_be_split(program, simulated):
                 raise PasskitError("the program cannot be cut at its delegates")
-            self._execution = Execution(program, simulated)
-            return _RUNTIME
+            if simulated:
+                self._run = Execution(program, simulated, False, name)
+            elif self.whole:
+                self._run = self.whole.load(self.method)
+            else:
+                plain = execution.plain_method(self.method.program, name)
+                self._run = execution.on_runtime(plain, CAN_FORK)
+            return runner
         except Exception as error:
             if not simulated or len(simulated) < len(program.find({DELEGATE})):
-                raise PasskitError(f"{_RUNTIME} cannot load it: {describe(error)}") from error
-            self._execution = Execution(program, simulated, in_pytorch=True)
+                raise PasskitError(f"{runner} cannot load it: {describe(error)}") from error
+            self._run = Execution(program, simulated, in_pytorch=True)
             return f"PyTorch for the CPU's operators ({describe(error)})"
 
 
-def _runner(call: Node) -> tuple[Toolchain | None, str]:
-    """The toolchain that runs a delegate, or None for the runtime; and the simulator's name."""
-    delegate, reasons = delegate_of(call), []
-    toolchains = getattr(delegate, "meta", {}).get(_TOOLCHAINS, ())
-    with_run = [one for one in toolchains if type(one).run is not Toolchain.run]
-    for toolchain in with_run:
-        if not (reason := toolchain.cannot_run(delegate)):
-            return toolchain, toolchain.simulator or f"{toolchain.context.target}'s simulator"
-        reasons.append(reason)
-    if not runtime_has(delegate):
-        raise ToolError(next(iter(reasons), f"nothing here runs {delegate.backend_id}"))
-    return None, " and ".join(t.simulator for t in toolchains if t.simulator and t not in with_run)
+def _require_runtime(delegates: Iterable[Any], *reasons: str) -> None:
+    for delegate in delegates:
+        if not execution.runtime_has(delegate):
+            raise ToolError(next(iter(reasons), f"nothing here runs {delegate.backend_id}"))
 
 
 def _flat_inputs(spec: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

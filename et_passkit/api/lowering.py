@@ -1,45 +1,29 @@
-"""`lower`: a model's whole way to a partitioned edge program."""
+"""`lower` and `measure`, and what becomes of their result."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import Any, Literal
 
 import torch
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from et_passkit.api import choices, methods
-from et_passkit.api.attempts import Job
-from et_passkit.api.auto import Search
-from et_passkit.api.capturing import capture
-from et_passkit.api.compiling import Output
+from et_passkit.accuracy.execution import plain_method
+from et_passkit.accuracy.simulation import Simulator
 from et_passkit.api.partitioners import as_plan
-from et_passkit.api.plan import Plan, extras_of, pipeline_of
-from et_passkit.api.profiling import profile_of
-from et_passkit.api.quantizing import (
-    data_for_search,
-    quantizer_name,
-    scheme_of,
-    with_overrides,
-    without_held_out,
-)
-from et_passkit.api.report import Report
-from et_passkit.api.results import RESULTS, Method, Result, warn_if_too_large
-from et_passkit.api.training import after_training
-from et_passkit.api.validating import Validation
-from et_passkit.contracts.errors import PasskitError
-from et_passkit.contracts.spec import AUTO, INT8
-from et_passkit.planning.saved import Choices, SavedMethod
-from et_passkit.planning.target_options import SRAM
-from et_passkit.quantization.calibration import calibration_calls, copied
-from et_passkit.reporting.progress import reporter
-from et_passkit.reporting.quantization import Quantization
+from et_passkit.api.plan import journal_of
+from et_passkit.api.tasks import Task, read
+from et_passkit.contracts.errors import PasskitError, unknown
+from et_passkit.lowering.auto import run_searching
+from et_passkit.lowering.capturing import Source
+from et_passkit.lowering.lowered import Lowered, history_of, simulator_of
+from et_passkit.lowering.request import Request
+from et_passkit.lowering.reviewing import review
+from et_passkit.reporting.progress import Progress, reporter
 from et_passkit.reporting.records import Cost
-from et_passkit.reporting.report import forget_lowering
-
-_FORWARD = "forward"
 
 
 def lower(
@@ -49,18 +33,22 @@ def lower(
     *,
     quantizer: Any = None,
     overrides: Mapping[str | type, str] | None = None,
-    calibration: Iterable[Any] | None = None,
-    validation: Iterable[Any] | Literal[False] | None = None,
+    calibration: Iterable[Any] | PathLike[str] | None = None,
+    validation: Iterable[Any] | PathLike[str] | Literal[False] | None = None,
     min_sqnr_db: float | None = None,
-    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    metrics: Sequence[str] | Mapping[str, str | Callable[[Any, Any], Any]] | None = None,
     progress: bool | Callable[[str, int, int], None] = True,
     dynamic_shapes: Any = None,
     compile_config: EdgeCompileConfig | None = None,
     generate_etrecord: bool = False,
     quantized_io: bool | None = None,
     constant_methods: Mapping[str, Any] | None = None,
+    simulator: str | None = None,
+    cost_model: str | None = None,
+    reader: str | None = None,
+    reader_options: Mapping[str, Any] | None = None,
     **plan_options: Any,
-) -> EdgeProgramManager:
+) -> Lowered:
     """Export, run the pre-quant passes, quantize, run the edge passes, partition, and measure.
 
     Args:
@@ -68,15 +56,15 @@ def lower(
             methods give them by name, and so too ``inputs`` and the data.
         inputs: A tuple of example inputs, or a dictionary of keyword inputs. None stands for an
             exported program's own examples.
-        target: What `plan` takes, or a `Plan`, whose report then says what happened.
+        target: What `plan` takes, or a `Plan`.
         quantizer: One of the target's presets, such as ``"int8"`` or ``"a16w8"``; ``"auto"`` for
             the fastest mix that reaches ``min_sqnr_db``; a PT2E quantizer; or None for float.
         overrides: Another preset, or ``"float"``, for modules by name or by type.
-        calibration: Batches like ``inputs``. By default the example alone.
+        calibration: Batches like ``inputs``, or a file or folder. By default the example alone.
         validation: Batches on which the result is compared with the float model. By default one
             batch is, as a cheap check. False measures nothing.
         min_sqnr_db: Raise `AccuracyError` if the worst output is below this.
-        metrics: Your own by name, each ``metric(expected, actual)`` for one batch's outputs.
+        metrics: The names of more metrics, or by name your own ``metric(expected, actual)``.
         progress: Draw a bar while validating or searching, if stderr is a terminal; or
             ``progress(label, done, total)``.
         dynamic_shapes: As for ``torch.export.export``.
@@ -84,23 +72,27 @@ def lower(
         generate_etrecord: Keep an ETRecord, as ExecuTorch's option of that name does.
         quantized_io: The program takes and gives integer codes, as ``report.io`` describes them.
         constant_methods: Values that the program returns by name, as in ExecuTorch.
+        simulator: The name of the one to run the result on, in place of the target's first.
+        cost_model: Likewise, the one to estimate with.
+        reader: The name of the one for data in files. By default their suffixes decide.
+        reader_options: Its settings, such as ``mean`` and ``std`` for photographs.
         plan_options: The keyword arguments of `plan`.
     """
-    return lowered(
-        *(model, inputs, as_plan(target, plan_options)),
+    request = Request(
         quantizer=quantizer,
         overrides=overrides,
-        calibration=calibration,
-        validation=validation,
         min_sqnr_db=min_sqnr_db,
         metrics=metrics,
-        progress=progress,
-        dynamic_shapes=dynamic_shapes,
-        compile_config=compile_config,
-        generate_etrecord=generate_etrecord,
+        simulator=simulator,
+        cost_model=cost_model,
         quantized_io=quantized_io,
+        compile_config=compile_config,
         constant_methods=constant_methods,
+        generate_etrecord=generate_etrecord,
     )
+    source = Source(model, inputs, dynamic_shapes, calibration, validation)
+    plan = as_plan(target, plan_options)
+    return fulfil(read(plan, source, request, reader, reader_options), progress)
 
 
 def measure(
@@ -108,135 +100,75 @@ def measure(
     inputs: Any,
     target: Any,
     **options: Any,
-) -> tuple[EdgeProgramManager, Cost]:
+) -> tuple[Lowered, Cost]:
     """`lower`, and what the result costs. With ``only=[]`` this measures the stock flow."""
-    own, plan_options = split_options(options)
-    plan = as_plan(target, plan_options)
-    edge = lowered(model, inputs, plan, estimates=True, **own)
-    assert plan.report.cost is not None
-    return edge, plan.report.cost
+    progress = options.pop("progress", True)
+    edge = fulfil(read_options(model, inputs, target, options, estimates=True), progress)
+    assert edge.report.cost is not None
+    return edge, edge.report.cost
 
 
-def lowered(
-    model: Any,
-    inputs: Any,
-    plan: Plan,
-    *,
-    estimates: bool = False,
-    explains: bool = True,
-    **options: Any,
-) -> EdgeProgramManager:
-    """Every entrance's way through the stages. ``options`` are `lower`'s own."""
-    given = _with_saved_choices((lower.__kwdefaults__ or {}) | options, model, plan)
-    estimates |= SRAM in plan.context.options
-    methods.require_distinct(model if isinstance(model, Mapping) else [_FORWARD], given)
-    saved: dict[str, SavedMethod] = {}
-    if isinstance(model, Mapping):
-        parts, edges = methods.by_method(model, inputs, given), {}
-        forget_lowering(plan.report)
-        for name, (part, example, own) in parts.items():
-            apart = replace(plan, report=Report())
-            try:
-                edges[name], saved[name] = _method(
-                    name, part, example, apart, own, estimates, explains
-                )
-            except PasskitError as error:
-                error.args = (f"In the method {name}: {error}",)
-                raise
-            finally:
-                methods.add_method(plan.report, name, apart.report)
-        edge = methods.joined(edges, given["constant_methods"], plan)
-    else:
-        edge, saved[_FORWARD] = _method(_FORWARD, model, inputs, plan, given, estimates, explains)
-    extras_of(plan).latest = _choices_of(given, saved)
-    if explains:
-        warn_if_too_large(edge, plan)
-    return edge
+def read_options(model: Any, inputs: Any, target: Any, options: Any, estimates: bool) -> Task:
+    """For the entrances that take `lower`'s arguments without listing them."""
+    rest = {k: v for k, v in options.items() if k not in (lower.__kwdefaults__ or ())}
+
+    def fields_of(kind: Any) -> dict[str, Any]:
+        return {
+            k: options[k] for k in kind.__dataclass_fields__.keys() & options.keys() - rest.keys()
+        }
+
+    source, request = Source(model, inputs, **fields_of(Source)), Request(**fields_of(Request))
+    reading = options.get("reader"), options.get("reader_options")
+    return read(as_plan(target, rest), source, replace(request, estimates=estimates), *reading)
 
 
-def _method(
-    method: str,
-    model: Any,
-    inputs: Any,
-    plan: Plan,
-    given: dict[str, Any],
-    estimates: bool,
-    explains: bool,
-) -> tuple[EdgeProgramManager, SavedMethod]:
-    loaded = extras_of(plan).loaded
-    wanted = (loaded and loaded.methods.get(method)) or SavedMethod()
-    name = quantizer_name(given, plan, has_mix=wanted.mix is not None)
-    pipeline_of(plan).catalog.require_toolchain()
-    program, example = capture(model, inputs, given["dynamic_shapes"])
-    choices.require_fit(wanted, found := choices.method_of(program))
-    if after_training(program, plan, given):
-        name, given = None, given | {"quantizer": None}
-    scheme = name and scheme_of(INT8 if name == AUTO else name, given["overrides"], program, plan)
-    calibration, batches, minimum = (given[k] for k in ("calibration", "validation", "min_sqnr_db"))
-    if name == AUTO and wanted.mix:
-        calibration = list(map(copied, calibration_calls(program, example, calibration)))
-        calibration = without_held_out(calibration) if wanted.mix.holds_out else calibration
-    elif name == AUTO:
-        calibration, batches = data_for_search(program, example, calibration, batches)
-    validation = Validation(program, example, batches, minimum, given["metrics"], explains)
-    report, progress = plan.report, given["progress"]
-    forget_lowering(report)
-
-    shown = progress if validation.is_asked or callable(progress) else False
-    with reporter(shown, is_long=name == AUTO and not wanted.mix) as tell:
-        settings = given["compile_config"], given["generate_etrecord"], bool(given["quantized_io"])
-        output = Output(*settings, given["constant_methods"], method)
-        job = Job(
-            plan, program, example, calibration, validation, given["dynamic_shapes"], output, tell
-        )
-        if scheme and name == AUTO and wanted.mix:
-            chosen, taken = choices.replayed(wanted.mix, job, scheme, calibration)
-            attempt, account = job.attempt(chosen, estimates), Quantization(AUTO, taken)
-            found = replace(found, mix=wanted.mix)
-        elif scheme and name == AUTO:
-            attempt, account, chosen = Search(job, scheme, calibration, minimum).run()
-            found = replace(found, mix=choices.mix_of(chosen, given["validation"] is None))
-        else:
-            attempt = job.attempt(scheme or given["quantizer"], estimates)
-            account = Quantization(name or "")
-        edge, snapshots = attempt.lowering.edge, attempt.lowering.snapshots
-        kept = Method(snapshots.model, snapshots.lowered, snapshots.compiled, snapshots.io)
-        RESULTS[edge] = Result(plan, {_FORWARD: kept})
-        report.on_cpu, report.io = attempt.lowering.on_cpu, snapshots.io
-        report.profile = profile_of(attempt.estimate)
-        if scheme:
-            report.quantization = with_overrides(account, scheme, snapshots.rewritten)
-        validation.explain(attempt.compiler, attempt.measured, tell)
-    if estimates or attempt.estimate or validation.is_asked:
-        report.cost = attempt.cost
-    validation.judge(attempt.compiler)
-    return edge, found
+def fulfil(task: Task, progress: bool | Progress) -> Lowered:
+    """Lower, searching where that is asked for, and hold the result to the user's limits."""
+    journal, unit = journal_of(task.plan), task.unit
+    requests = [task.request.of(name) for name in unit.methods]
+    is_asked = any(method.validation for method in unit.methods.values()) or any(
+        request.metrics or request.min_sqnr_db is not None for request in requests
+    )
+    shown = progress if is_asked or callable(progress) else False
+    with reporter(shown, is_long=any(request.searches for request in requests)) as tell:
+        lowered, accounts = run_searching(unit, task.request, journal.for_lowering(), tell)
+        review(lowered, accounts, tell)
+    mixes = {name: route.request.mix for name, route in history_of(lowered).routes.items()}
+    journal.saved = task.as_saved(mixes)
+    return lowered
 
 
-def _with_saved_choices(given: dict[str, Any], model: Any, plan: Plan) -> dict[str, Any]:
-    """What the caller gives wins over a loaded plan."""
-    if (loaded := extras_of(plan).loaded) is None:
-        return given
-    names = list(model) if isinstance(model, Mapping) else [_FORWARD]
-    if loaded.methods and loaded.methods.keys() != set(names):
+def simulator(edge: EdgeProgramManager, method: str | None = None) -> Simulator:
+    """The result of `lower` or `measure`, as a function with the model's own inputs and outputs.
+
+    Args:
+        method: Which one, if there are several.
+    """
+    edge = _unwrapped(edge, "simulator")
+    names = sorted(edge.methods)
+    if (name := method or ("forward" if len(names) > 1 else names[0])) not in names:
+        raise unknown("The program", "method", name, names)
+    if isinstance(edge, Lowered):
+        return simulator_of(edge, name)
+    return Simulator(plain_method(edge.exported_program(name), name))
+
+
+def to_executorch(edge: EdgeProgramManager) -> ExecutorchProgramManager:
+    """`Lowered.to_executorch`, for what `lower` or `measure` returns."""
+    if not isinstance(edge := _unwrapped(edge, "to_executorch"), Lowered):
         raise PasskitError(
-            f"The saved plan does not fit the model: its methods are {list(loaded.methods)}, and "
-            f"the model's {names}. Save a plan for this model."
+            "to_executorch takes what lower returns. For another EdgeProgramManager, call its own "
+            "method of that name."
         )
-    keys = ("quantizer", "overrides", "quantized_io")
-    return given | {key: getattr(loaded, key) for key in keys if given[key] in (None, {})}
+    return edge.to_executorch()
 
 
-def _choices_of(given: dict[str, Any], saved: dict[str, SavedMethod]) -> Choices | str:
-    quantizer, overrides = given["quantizer"], choices.override_names(given["overrides"])
-    if not isinstance(quantizer, str | None) or not all(
-        isinstance(p, str) for p in overrides.values()
-    ):
-        return "A plan can hold one preset's name and one set of overrides. Lower with those."
-    return Choices(quantizer, bool(given["quantized_io"]), overrides, saved)
-
-
-def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Keyword arguments as those that are `lower`'s own, and those that are `plan`'s."""
-    own = {name: options[name] for name in lower.__kwdefaults__ or () if name in options}
-    return own, {name: option for name, option in options.items() if name not in own}
+def _unwrapped(edge: Any, caller: str) -> EdgeProgramManager:
+    if isinstance(edge, tuple) and edge and isinstance(edge[0], EdgeProgramManager):
+        edge = edge[0]
+    if not isinstance(edge, EdgeProgramManager):
+        raise PasskitError(
+            f"{caller} takes what lower returns, not a {type(edge).__name__}. "
+            "Give it the EdgeProgramManager, not the result of its to_executorch."
+        )
+    return edge

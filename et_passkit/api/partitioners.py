@@ -3,38 +3,29 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, ClassVar
 
-from executorch import exir
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir import EdgeCompileConfig
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
-from et_passkit.accuracy.simulation import remember_toolchains
-from et_passkit.api.plan import Plan, pipeline_of, plan
-from et_passkit.api.toolchains import as_pass_list, toolchain_for, toolchain_of
-from et_passkit.contracts.errors import PasskitError, PasskitWarning
-from et_passkit.contracts.spec import CORE, EDGE_STAGES
-from et_passkit.planning.catalog import UnclaimedPartitionerError
-from et_passkit.running.audit import auditing
+from et_passkit.api.plan import Plan, plan, schedule_of
+from et_passkit.contracts.errors import PasskitError, warn
+from et_passkit.contracts.spec import CORE
+from et_passkit.data.calls import Call
+from et_passkit.lowering.lowered import Lowered
+from et_passkit.lowering.partitioning import hooks_paused, paused
+from et_passkit.lowering.pipeline import run_pipeline
+from et_passkit.lowering.report import Report
+from et_passkit.lowering.request import Request
+from et_passkit.lowering.toolchains import as_pass_list, toolchain_of
+from et_passkit.lowering.unit import Method, Unit
+from et_passkit.planning.schedule import Schedule
+from et_passkit.planning.targets import UnclaimedPartitionerError
 from et_passkit.running.seams import seams_open
-from et_passkit.running.stages import EdgePasses, our_errors_unwrapped
-
-_paused: ContextVar[bool] = ContextVar("paused", default=False)
-
-
-@contextmanager
-def hooks_paused() -> Iterator[None]:
-    """While we drive a lowering ourselves, partitioners must not run the passes a second time."""
-    token = _paused.set(True)
-    try:
-        yield
-    finally:
-        _paused.reset(token)
 
 
 class PassesMixin:
@@ -55,7 +46,7 @@ class PassesMixin:
         return plan(self)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        if not _paused.get():
+        if not paused.get():
             exported_program = self.passkit_plan.pre_quant(exported_program)
         return super().transform_for_pre_decomposition(exported_program)  # type: ignore[misc]
 
@@ -93,11 +84,9 @@ class WithPasses(PassesMixin, _Forwarding):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if not self._hook_was_called:
-            warnings.warn(
+            warn(
                 "to_backend gives a partitioner no chance to run passes. Use "
-                "et_passkit.to_edge_transform_and_lower, or plan.transform(edge) first.",
-                PasskitWarning,
-                stacklevel=2,
+                "et_passkit.to_edge_transform_and_lower, or plan.transform(edge) first."
             )
         return super().partition(exported_program)
 
@@ -114,9 +103,9 @@ def as_plan(target: Any, options: dict[str, Any]) -> Plan:
     return target
 
 
-def open_seams(plan: Plan) -> AbstractContextManager[None]:
+def open_seams(plan: Plan) -> AbstractContextManager[Any]:
     """In it, the vendor's backend runs a plan's passes at its seams, whoever calls that backend."""
-    return seams_open(pipeline_of(plan), toolchain_of(plan))
+    return seams_open(schedule := schedule_of(plan), toolchain_of(schedule))
 
 
 def to_edge_transform_and_lower(
@@ -126,68 +115,42 @@ def to_edge_transform_and_lower(
     constant_methods: dict[str, Any] | None = None,
     compile_config: EdgeCompileConfig | None = None,
     generate_etrecord: bool = False,
-) -> EdgeProgramManager:
+) -> Lowered:
     """ExecuTorch's function of this name, with the passes that belong to the partitioners.
 
     Each method gets the plans of its own partitioners, in their order, and the vendors' own steps
     that `lower` takes. ``transform_passes`` run before the edge passes, except that a vendor's own
     among them, and those behind it, run after. Wrap a partitioner in `WithPasses` for options.
     """
-    methods = dict(programs) if isinstance(programs, Mapping) else {"forward": programs}
-    partitioners = {name: list(_for_method(partitioner, name) or ()) for name in methods}
-    vendors = {id(one): _Vendor(one) for many in partitioners.values() for one in many}
-    first = next(iter(vendors.values()), None)
-    config = compile_config or (first.toolchain.compile_config() if first else EdgeCompileConfig())
-    passes = {}
-    with ExitStack() as sessions:
-        for vendor in vendors.values():
-            sessions.enter_context(vendor.toolchain.session())
-            sessions.enter_context(auditing(pipeline_of(vendor.plan), vendor.toolchain, None))
-            sessions.enter_context(seams_open(pipeline_of(vendor.plan), vendor.toolchain))
-            config = vendor.plan.compile_config(config)
-        for name, program in methods.items():
-            given = as_pass_list(_for_method(transform_passes, name))
-            own = [vendors[id(one)] for one in partitioners[name]]
-            methods[name], passes[name] = _arranged(program, own, given)
-        with hooks_paused(), our_errors_unwrapped():
-            edge = exir.to_edge_transform_and_lower(
-                methods, passes, partitioners, constant_methods, config, generate_etrecord
-            )
-    for name, own in partitioners.items():
-        remember_toolchains(edge.exported_program(name), [vendors[id(p)].toolchain for p in own])
-    return edge
+    named = dict(programs) if isinstance(programs, Mapping) else {"forward": programs}
+    partitioners = {name: tuple(_for_method(partitioner, name) or ()) for name in named}
+    targets = {id(one): _schedule_for(one) for many in partitioners.values() for one in many}
+    whole = Request(
+        compile_config=compile_config,
+        constant_methods=constant_methods,
+        generate_etrecord=generate_etrecord,
+        is_drop_in=True,
+    )
+    requests = {
+        name: replace(
+            whole,
+            targets=tuple(targets[id(one)] for one in own),
+            partitioners=own,
+            transform_passes=as_pass_list(_for_method(transform_passes, name)),
+        )
+        for name, own in partitioners.items()
+    }
+    methods = {n: Method.of(n, p, Call((), {}), validation=False) for n, p in named.items()}
+    report = Report(", ".join(dict.fromkeys(one.catalog.name for one in targets.values())))
+    unit = Unit(methods, is_named=isinstance(programs, Mapping))
+    return run_pipeline(unit, replace(whole, methods=requests), report)
 
 
-class _Vendor:
-    def __init__(self, partitioner: Partitioner) -> None:
-        self.plan = _plan_for(partitioner)
-        self.partitioner = getattr(partitioner, "__wrapped__", partitioner)
-        self.toolchain = toolchain_for(self.plan, self.partitioner)
-
-
-def _arranged(
-    program: ExportedProgram, vendors: list[_Vendor], given: list[Any]
-) -> tuple[ExportedProgram, list[Any]]:
-    """One method after the steps before ``to_edge``, and its edge passes in order."""
-    for vendor in vendors:
-        program = vendor.plan.pre_quant(program)
-    for vendor in vendors:
-        program = vendor.toolchain.prepare(program, vendor.partitioner)
-    # A backend's passes may fold q/dq away, or make the very mistake that ours guard against.
-    is_theirs = [any(v.toolchain.is_backend_pass(one) for v in vendors) for one in given]
-    split = [*is_theirs, True].index(True)
-    theirs = given[split:]
-    for vendor in vendors:
-        theirs = vendor.toolchain.backend_passes(program, vendor.partitioner, theirs)
-    ours = [EdgePasses(pipeline_of(v.plan), [stage]) for stage in EDGE_STAGES for v in vendors]
-    return program, [*given[:split], *ours, *theirs]
-
-
-def _plan_for(partitioner: Partitioner) -> Plan:
+def _schedule_for(partitioner: Partitioner) -> Schedule:
     try:
-        return own_plan(partitioner) or plan(partitioner)
+        return schedule_of(own_plan(partitioner) or plan(partitioner))
     except UnclaimedPartitionerError:
-        return plan(CORE)
+        return schedule_of(plan(CORE))
 
 
 def _for_method(setting: Any, method: str) -> Any:

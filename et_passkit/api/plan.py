@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from et_passkit.api.report import Report
-from et_passkit.contracts.errors import PasskitError
-from et_passkit.contracts.spec import EDGE_STAGES, Context, Preset, canonical_names
+from et_passkit.contracts.errors import PassError, PasskitError
+from et_passkit.contracts.spec import EDGE_STAGES, Context, canonical_names
 from et_passkit.contracts.step import Step
-from et_passkit.planning.catalog import Catalog, catalog
-from et_passkit.planning.ordering import order
-from et_passkit.planning.pipeline import Pipeline, Settings
-from et_passkit.planning.saved import Choices, SavedPlan
-from et_passkit.planning.selection import Selection, select
+from et_passkit.lowering.report import Report
+from et_passkit.planning.catalog import catalog
+from et_passkit.planning.saved import SavedPlan
+from et_passkit.planning.schedule import Schedule, Settings
+from et_passkit.planning.selection import Selection
 from et_passkit.reporting.observer import Observer
+from et_passkit.reporting.records import PassRecord
 from et_passkit.reporting.tables import format_table
 
 if TYPE_CHECKING:
@@ -31,18 +31,34 @@ Inputs = Sequence[Any] | None
 
 
 @dataclass
-class Extras:
-    """What only `lower` needs of a plan.
+class Journal(Observer):
+    """What a plan has done.
 
     Attributes:
-        fallbacks: The targets whose partitioners take what the first one leaves.
-        loaded: The file that the plan came from. Its choices are the defaults of `lower`.
-        latest: The choices of the last lowering, or why they cannot be saved.
+        is_taken: The report is a lowering's own, so nothing more may be added to it.
+        saved: The choices of the latest lowering, or why they cannot be saved.
     """
 
-    fallbacks: tuple[Plan, ...] = ()
-    loaded: SavedPlan | None = None
-    latest: Choices | str | None = None
+    report: Report
+    is_taken: bool = False
+    saved: SavedPlan | str | None = None
+
+    def for_lowering(self) -> Report:
+        if self.is_taken or self.report.passes:
+            self.report = Report(self.report.target, target_options=self.report.target_options)
+        self.is_taken = True
+        return self.report
+
+    def before_pass(self, step: Step) -> None:
+        if self.is_taken:
+            self.for_lowering()
+            self.is_taken = False
+
+    def after_pass(self, record: PassRecord) -> None:
+        self.report.after_pass(record)
+
+    def pass_failed(self, record: PassRecord, error: PassError) -> None:
+        self.report.pass_failed(record, error)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -51,66 +67,68 @@ class Plan:
 
     No method changes its argument. Where a method takes ``inputs``, verification starts from
     them instead of from the program's own examples.
-
-    Attributes:
-        steps: The passes that run, in order.
-        report: What they did in every call of this plan so far.
     """
 
-    _catalog: Catalog
-    _settings: Settings
-    steps: tuple[Step, ...]
-    report: Report = field(default_factory=Report)
-    _missed: set[str] = field(default_factory=set)
-    _selection: Selection | None = None
-    _extras: Extras = field(default_factory=Extras)
+    _targets: tuple[Schedule, ...]
+    _loaded: SavedPlan | None = None
 
-    def __post_init__(self) -> None:
-        self.report.target, self.report.target_options = self.target, dict(self.context.options)
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """The passes that run, in order."""
+        return self._targets[0].steps
+
+    @property
+    def report(self) -> Report:
+        """The latest lowering's, or what the passes did in the calls of this plan since."""
+        return self._journal.report
 
     @property
     def context(self) -> Context:
-        return self._catalog.context
+        return self._targets[0].catalog.context
 
     @property
     def target(self) -> str:
-        return self._catalog.name
+        return self.context.name
 
     @property
     def off(self) -> tuple[Step, ...]:
         """The passes that serve the target and do not run."""
         running = {(step.stage, step.name) for step in self.steps}
-        return tuple(s for s in self._catalog.steps if (s.stage, s.name) not in running)
+        return tuple(s for s in self._targets[0].catalog.steps if (s.stage, s.name) not in running)
+
+    @functools.cached_property
+    def _journal(self) -> Journal:
+        return Journal(Report(self.target, target_options=dict(self.context.options)))
 
     def pre_quant(self, x: Captured, inputs: Inputs = None) -> Captured:
         """Run the pre-quant passes on a captured module or an exported program."""
         from et_passkit.running import stages
 
-        return stages.pre_quant(pipeline_of(self), x, inputs)
+        return stages.pre_quant(schedule_of(self), x, inputs)
 
     def edge_passes(self, inputs: Inputs = None) -> list[ExportedProgramPassBase]:
         """The post-quant and layout passes, for ``edge.transform`` with `compile_config`."""
         from et_passkit.running import stages
 
-        return [stages.EdgePasses(pipeline_of(self), EDGE_STAGES, inputs)]
+        return [stages.EdgePasses(schedule_of(self), EDGE_STAGES, inputs)]
 
     def compile_config(self, base: EdgeCompileConfig | None = None) -> EdgeCompileConfig:
         """A copy of ``base`` that admits the operators which the passes emit."""
         from et_passkit.running import stages
 
-        return stages.compile_config(pipeline_of(self), base)
+        return stages.compile_config(schedule_of(self), base)
 
     def transform(self, edge: EdgeProgramManager, inputs: Inputs = None) -> EdgeProgramManager:
         """Run the edge passes on every method, under the manager's own config."""
         from et_passkit.running import stages
 
-        return stages.transform(pipeline_of(self), edge, inputs)
+        return stages.transform(schedule_of(self), edge, inputs)
 
     def preprocess(self, program: ExportedProgram, inputs: Inputs = None) -> ExportedProgram:
         """Run the edge passes in delegate scope, from a backend's ``preprocess``."""
         from et_passkit.running import stages
 
-        return stages.preprocess(pipeline_of(self), program, inputs)
+        return stages.preprocess(schedule_of(self), program, inputs)
 
     def __repr__(self) -> str:
         rows = [
@@ -123,7 +141,8 @@ class Plan:
         ]
         if self.off:
             lines.append(f"Off: {', '.join(sorted({step.name for step in self.off}))}")
-        return "\n".join([*lines, *(f"Skipped: {fault}" for fault in self._catalog.faults)])
+        faults = self._targets[0].catalog.faults
+        return "\n".join([*lines, *(f"Skipped: {fault}" for fault in faults)])
 
 
 def plan(
@@ -147,7 +166,7 @@ def plan(
             list of them the first gives the passes, and `lower` offers the others what it leaves.
         target_options: The board's settings, which ``et-passkit options TARGET`` lists.
         only: Run these passes instead of the default ones.
-        enable: Also run these.
+        enable: Also run these. They may have been written for another target.
         disable: Do not run these.
         verify: Run the program before and after each pass that changes it, and compare.
         options: Options by pass name, as in ``{"acme.fuse": {"limit": 4}}``.
@@ -164,29 +183,30 @@ def plan(
     named = None if only is None else canonical_names(only)
     selection = Selection(named, canonical_names(enable), canonical_names(disable), options or {})
     settings = Settings(verify, on_failure, reproducers, tuple(observers), audit=audit)
-    extras = Extras(tuple(plan(other, only=[]) for other in targets[1:]))
-    steps = tuple(order(select(found, selection)))
-    return Plan(found, settings, steps, _selection=selection, _extras=extras)
+    fallbacks = (Schedule(catalog(other), Settings()) for other in targets[1:])
+    return Plan((Schedule(found, settings).choosing(selection), *fallbacks))
 
 
-def for_presets(plan: Plan, presets: Iterable[Preset]) -> Plan:
-    """A plan that also does what the presets need, and writes to the same report."""
-    needy = [preset for preset in presets if preset.passes or preset.options]
-    if not needy or plan._selection is None:
-        return plan
-    selection = functools.reduce(Selection.adding, needy, plan._selection)
-    return replace(plan, steps=tuple(order(select(plan._catalog, selection))))
+# What the other layers need of a plan. These are no methods, so that they stay out of the API.
 
 
-def pipeline_of(plan: Plan) -> Pipeline:
-    """What the other layers need of a plan. It is no method, so that it stays out of the API."""
-    settings = replace(plan._settings, observers=(plan.report, *plan._settings.observers))
-    return Pipeline(plan._catalog, plan.steps, settings, plan._missed)
+def schedule_of(plan: Plan) -> Schedule:
+    """For a step that is run by hand, and goes into the plan's report."""
+    return plan._targets[0].observed_by(plan._journal)
 
 
-def extras_of(plan: Plan) -> Extras:
-    return plan._extras
+def targets_of(plan: Plan) -> tuple[Schedule, ...]:
+    return plan._targets
 
 
-def selection_of(plan: Plan) -> Selection:
-    return plan._selection or Selection()
+def journal_of(plan: Plan) -> Journal:
+    return plan._journal
+
+
+def loaded_of(plan: Plan) -> SavedPlan | None:
+    return plan._loaded
+
+
+def stock_of(plan: Plan) -> tuple[Schedule, ...]:
+    first, *others = plan._targets
+    return first.with_settings(audit=False).choosing(Selection(only=())), *others

@@ -10,7 +10,8 @@ from executorch.export import ExportRecipe, LoweringRecipe
 from torch.export import ExportedProgram
 
 from et_passkit.api.partitioners import as_plan
-from et_passkit.api.toolchains import as_pass_list, toolchain_for
+from et_passkit.api.plan import schedule_of
+from et_passkit.lowering.toolchains import as_pass_list, toolchain_for
 
 
 def add_to_recipe(recipe: ExportRecipe, target: Any, **plan_options: Any) -> ExportRecipe:
@@ -24,7 +25,8 @@ def add_to_recipe(recipe: ExportRecipe, target: Any, **plan_options: Any) -> Exp
         theirs = [one for resolve in resolvers for one in as_pass_list(resolve(method, program))]
         own = partitioners.get(method, ()) if isinstance(partitioners, Mapping) else partitioners
         for partitioner in own:
-            theirs = toolchain_for(plan, partitioner).backend_passes(program, partitioner, theirs)
+            toolchain = toolchain_for(schedule_of(plan), partitioner)
+            theirs = toolchain.backend_passes(program, partitioner, theirs)
         return [*plan.edge_passes(), *theirs]
 
     lowering = replace(

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from et_passkit.accuracy.bisection import gap_db
-from et_passkit.api.compiling import Compiler
-from et_passkit.api.plan import Plan, pipeline_of, plan
-from et_passkit.api.report import Report
+from et_passkit.api.plan import Plan, plan, schedule_of, targets_of
 from et_passkit.contracts.errors import AccuracyError, PasskitError
 from et_passkit.contracts.spec import INT8
-from et_passkit.planning.presets import presets_of
-from et_passkit.quantization.scheme import Scheme
+from et_passkit.lowering.isolating import through_backend, through_quantizer
+from et_passkit.lowering.report import Report
+from et_passkit.lowering.request import Request
 from et_passkit.running.reproducer import Reproducer
 from et_passkit.running.shrinking import rerun, smallest_failing
 
@@ -22,7 +22,7 @@ def replay(folder: str | PathLike[str]) -> Report:
     reproducer = Reproducer.read(Path(folder))
     recorded = _plan_for(reproducer)
     if reproducer.manifest.limit_db is None:
-        rerun(reproducer, pipeline_of(recorded))
+        rerun(reproducer, schedule_of(recorded))
     else:
         _rerun_backend(reproducer, reproducer.manifest.limit_db, recorded)
     return recorded.report
@@ -30,9 +30,8 @@ def replay(folder: str | PathLike[str]) -> Report:
 
 def _rerun_backend(reproducer: Reproducer, limit_db: float, recorded: Plan) -> None:
     is_early = reproducer.manifest.stage == "pre_quant"
-    int8 = Scheme(presets_of(pipeline_of(recorded).catalog), INT8)
-    compiler = Compiler(recorded, int8 if is_early else None)
-    backend = compiler.through_quantizer if is_early else compiler.through_backend
+    request = Request(targets_of(recorded), INT8)
+    backend = partial(through_quantizer if is_early else through_backend, request)
     if (found := gap_db(reproducer.program, reproducer.inputs, backend)) < limit_db:
         raise AccuracyError(
             f"The backend of {recorded.target} still computes this program at {found:.1f} dB "
@@ -50,7 +49,7 @@ def shrink(folder: str | PathLike[str], output: str | PathLike[str] | None = Non
     whole = Reproducer.read(folder)
     if whole.manifest.limit_db is not None:
         raise PasskitError(f"{folder} was bisected when it was written. Use it as it is.")
-    smallest = smallest_failing(whole, pipeline_of(_plan_for(whole)))
+    smallest = smallest_failing(whole, schedule_of(_plan_for(whole)))
     if smallest is None:
         raise PasskitError(
             f"{whole.manifest.pass_name} no longer fails on {folder}; nothing to shrink."

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from et_passkit.api.plan import Plan, extras_of, plan, selection_of
-from et_passkit.contracts.errors import PasskitError, PasskitWarning
+from et_passkit.api.plan import Plan, journal_of, loaded_of, plan, targets_of
+from et_passkit.contracts.errors import PasskitError, warn
 from et_passkit.planning.catalog import catalog
-from et_passkit.planning.saved import Choices, SavedData, SavedPlan
+from et_passkit.planning.saved import SavedPlan
+from et_passkit.planning.selection import Selection
 from et_passkit.planning.target_options import options_of
 from et_passkit.reporting.files import staged
 
@@ -25,27 +27,25 @@ def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def plan_text(plan: Plan, path: Path, data: SavedData | None = None) -> str:
+def plan_text(plan: Plan, path: Path) -> str:
     """``path`` is where it will lie, from which the paths in it start."""
-    extras, selection = extras_of(plan), selection_of(plan)
-    if any(one.context.partitioner is not None for one in (plan, *extras.fallbacks)):
+    first, *fallbacks = targets = targets_of(plan)
+    if any(one.catalog.context.partitioner is not None for one in targets):
         raise PasskitError(
             "A partitioner cannot be saved. Name the target, and give its target_options."
         )
-    if isinstance(choices := extras.latest or extras.loaded or Choices(), str):
+    choices = journal_of(plan).saved or loaded_of(plan) or SavedPlan(target=plan.target)
+    if isinstance(choices, str):
         raise PasskitError(choices)
-    folder = path.resolve().parent
-    saved = SavedPlan(
-        *(choices.quantizer, choices.quantized_io, choices.overrides, choices.methods),
-        target=plan.target,
-        fallbacks=tuple(other.target for other in extras.fallbacks),
+    selection, move = first.selection or Selection(), partial(_relative, path.resolve().parent)
+    saved = replace(
+        choices,
+        fallbacks=tuple(other.catalog.name for other in fallbacks),
         passes=tuple(dict.fromkeys(step.name for step in plan.steps)),
         disable=selection.disable,
-        target_options=_with_paths(
-            plan.target, dict(plan.context.options), lambda file: relative(Path(file), folder)
-        ),
+        target_options=_with_paths(plan.target, dict(plan.context.options), move),
         options={name: dict(options) for name, options in selection.options.items()},
-        data=data or SavedData(),
+        data=choices.data.moved(move),
         plugins={step.distribution: step.version for step in plan.steps},
     )
     try:
@@ -57,7 +57,7 @@ def plan_text(plan: Plan, path: Path, data: SavedData | None = None) -> str:
 
 
 def load_plan(path: str | os.PathLike[str], **settings: Any) -> Plan:
-    """The plan in a file. `lower` then takes the quantizer and the choices of ``auto`` from it.
+    """The plan in a file. `lower` then takes its quantizer, its choices and its data.
 
     Args:
         settings: `plan`'s ``verify``, ``on_failure``, ``reproducers``, ``observers`` and ``audit``.
@@ -71,7 +71,7 @@ def load_plan(path: str | os.PathLike[str], **settings: Any) -> Plan:
             target_options=_with_paths(saved.target, saved.target_options, file.parent.joinpath),
             only=saved.passes,
             disable=saved.disable,
-            options=saved.options,
+            options=_surviving_options(saved),
             **settings,
         )
     except PasskitError as error:
@@ -79,18 +79,30 @@ def load_plan(path: str | os.PathLike[str], **settings: Any) -> Plan:
     installed = {step.distribution: step.version for step in loaded.steps}
     for name, version in saved.plugins.items():
         if installed.get(name, version) != version:
-            warnings.warn(
+            warn(
                 f"The plan {file} was made with {name} {version}, and {installed[name]} is "
-                "installed, so the result may differ. Save the plan again if it is good.",
-                PasskitWarning,
-                stacklevel=2,
+                "installed, so the result may differ. Save the plan again if it is good."
             )
-    extras_of(loaded).loaded = saved
-    return loaded
+    data = saved.data.moved(file.resolve().parent.joinpath)
+    return Plan(targets_of(loaded), replace(saved, data=data))
 
 
-def relative(file: Path, folder: Path) -> str:
-    return Path(os.path.relpath(file.resolve(), folder)).as_posix()
+def _surviving_options(saved: SavedPlan) -> dict[str, dict[str, Any]]:
+    """Without those that a pass has dropped since the version that the plan was made with."""
+    options = dict(saved.options)
+    for step in catalog(saved.target).installed.values() if options else ():
+        if (
+            step.name in options
+            and saved.plugins.get(step.distribution, step.version) != step.version
+        ):
+            options[step.name] = {
+                k: v for k, v in options[step.name].items() if k in step.spec.options
+            }
+    return options
+
+
+def _relative(folder: Path, file: str) -> str:
+    return Path(os.path.relpath(Path(file).resolve(), folder)).as_posix()
 
 
 def _with_paths(target: str, options: dict[str, Any], move: Callable[[str], Any]) -> dict[str, Any]:

@@ -1,161 +1,145 @@
-"""The ``core`` passes, which serve every target."""
+"""The ``core`` passes and parts, which serve every target."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from et_passkit import Context, PassSpec, hookimpl
+from et_passkit import Context, Part, PassSpec, hookimpl
+from et_passkit.contracts.errors import PasskitError, unknown
+from et_passkit.contracts.spec import canonical_names
 
-REMOVE_REDUNDANT_OPS = PassSpec(
-    "core.remove_redundant_ops",
-    "et_passkit.passes.remove_redundant_ops:RemoveRedundantOps",
-    summary="Drop copies that change nothing",
-    options={"backend_chooses_layout": False},
-)
-FOLD_BATCH_NORM = PassSpec(
-    "core.fold_batch_norm",
-    "et_passkit.passes.fold_batch_norm:FoldBatchNorm",
-    after=[REMOVE_REDUNDANT_OPS.name],
-    summary="Fold batch norm into the convolution or linear layer before it",
-    default=False,
-)
-FOLD_PADDING = PassSpec(
-    "core.fold_padding",
-    "et_passkit.passes.fold_padding:FoldPadding",
-    after=[REMOVE_REDUNDANT_OPS.name],
-    summary="Fold zero padding into the convolution after it",
-    default=False,
-    options={"max_stride": None, "grow_depthwise": False},
-    assumes_finite=True,  # A kernel that has grown multiplies a neighbour by zero.
-    tunable=True,
-)
-FOLD_SPACE_TO_DEPTH = PassSpec(
-    "core.fold_space_to_depth",
-    "et_passkit.passes.fold_space_to_depth:FoldSpaceToDepth",
-    after=[FOLD_PADDING.name, REMOVE_REDUNDANT_OPS.name],
-    summary="Fold a space-to-depth into the convolution after it",
-    default=False,
-    options={"max_stride": None, "max_kernel": None, "keep_row_views": False},
-    tunable=True,
-)
-FOLD_CHANNEL_SHUFFLE = PassSpec(
-    "core.fold_channel_shuffle",
-    "et_passkit.passes.fold_channel_shuffle:FoldChannelShuffle",
-    after=[REMOVE_REDUNDANT_OPS.name],
-    summary="Fold channel shuffles into the weights around them",
-    default=False,
-    tunable=True,
-)
-SPLIT_LINEAR = PassSpec(
-    "core.split_linear",
-    "et_passkit.passes.split_linear:SplitLinear",
-    after=[REMOVE_REDUNDANT_OPS.name],
-    summary="Give query, key and value a linear layer each",
-    default=False,
-    tunable=True,
-)
-HOIST_SLICES = PassSpec(
-    "core.hoist_slices",
-    "et_passkit.passes.hoist_slices:HoistSlices",
-    after=[SPLIT_LINEAR.name, REMOVE_REDUNDANT_OPS.name],
-    summary="Compute only the rows that a later slice keeps",
-    default=False,
-    tunable=True,
-)
-FOLD_LAYER_NORM_AFFINE = PassSpec(
-    "core.fold_layer_norm_affine",
-    "et_passkit.passes.fold_layer_norm_affine:FoldLayerNormAffine",
-    after=[HOIST_SLICES.name, REMOVE_REDUNDANT_OPS.name],
-    summary="Fold a layer norm's scale and shift into the layers after it",
-    default=False,
-    tunable=True,
-)
-SHARE_WEIGHT_SCALES = PassSpec(
-    "core.share_weight_scales",
-    "et_passkit.quantization.sharing:ShareWeightScales",
-    summary="Give a weight that the chip waits for one scale, where calibration shows no harm",
-    default=False,
-    options={"max_rows": 256},
-)
-
-_MASK_LEAK = 1e-3  # The share of attention's weight that hidden scores may take.
+_CLEANUP, _MASK_LEAK = "core.remove_redundant_ops", 1e-3  # Attention's weight on hidden scores.
+_LIMITS = ("max_stride", "max_kernel", "max_taps")
 
 
-def _legalising(name: str, summary: str, *after: str, **fields: Any) -> PassSpec:
-    """The pass ``core.some_name`` is ``SomeName`` in ``passes/some_name.py``. Plugins opt in."""
+def _pass(name: str, summary: str, *after: str, folder: str = "passes", **fields: Any) -> PassSpec:
+    """The pass ``core.some_name`` is ``SomeName`` in ``some_name.py``. Plugins opt in."""
     return PassSpec(
         f"core.{name}",
-        f"et_passkit.passes.{name}:{name.title().replace('_', '')}",
-        after=[REMOVE_REDUNDANT_OPS.name, *after],
+        f"et_passkit.{folder}.{name}:{name.title().replace('_', '')}",
+        after=[f"core.{earlier}" for earlier in after] + [_CLEANUP] * ("calibrated" not in fields),
         summary=summary,
         default=False,
+        takes=dict.fromkeys(_LIMITS, int | None) | fields.pop("takes", {}),
         **fields,
     )
 
 
-_EVERY_LAYER = {"when": [""]}
+def _legalising(name: str, summary: str, traits: str, *after: str, **fields: Any) -> PassSpec:
+    """A pass that fires where a layer has the ``traits`` which its option ``when`` describes."""
+
+    def check(when: Any) -> None:
+        texts = [when] if isinstance(when, str) else when
+        if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
+            raise PasskitError("Give a list of descriptions, each of traits.")
+        for word in " ".join(canonical_names(texts)).split():
+            if word.removeprefix("!") not in traits.split():
+                raise unknown("It", "trait", word.removeprefix("!"), traits.split())
+
+    options = {"when": [""]} | fields.pop("options", {})
+    return _pass(name, summary, *after, options=options, takes={"when": check}, **fields)
+
+
+_calibrated = partial(_pass, folder="calibration.passes", calibrated="quantized")
+ON_BOTH_SIDES = [
+    PassSpec(
+        _CLEANUP,
+        "et_passkit.passes.remove_redundant_ops:RemoveRedundantOps",
+        summary="Drop copies that change nothing",
+        options={"backend_chooses_layout": False},
+    ),
+    _pass("fold_batch_norm", "Fold batch norm into the convolution or linear layer before it"),
+]
+FOR_SPEED = [
+    _pass(
+        "fold_padding",
+        "Fold zero padding into the convolution after it",
+        options={"max_stride": None, "grow_depthwise": False},
+        assumes_finite=True,  # A kernel that has grown multiplies a neighbour by zero.
+    ),
+    _pass(
+        "fold_space_to_depth",
+        "Fold a space-to-depth into the convolution after it",
+        "fold_padding",
+        options={"max_stride": None, "max_kernel": None, "keep_row_views": False},
+    ),
+    _pass("fold_channel_shuffle", "Fold channel shuffles into the weights around them"),
+    _pass("split_linear", "Give query, key and value a linear layer each"),
+    _pass("hoist_slices", "Compute only the rows that a later slice keeps", "split_linear"),
+    _pass(
+        "fold_layer_norm_affine",
+        "Fold a layer norm's scale and shift into the layers after it",
+        "hoist_slices",
+    ),
+]
 LEGALISING = [
-    _legalising(
+    _pass(
         "bound_masks",
         "Keep an attention mask from setting the scale of the scores",
-        "core.store_constants",
-        HOIST_SLICES.name,  # It would rebuild a marked node without its mark.
+        "store_constants",
+        "hoist_slices",  # It would rebuild a marked node without its mark.
         options={"leak": _MASK_LEAK},
         approximates=_MASK_LEAK,
     ),
-    _legalising("unroll_recurrent", "Write an LSTM, GRU or RNN as linear layers and gates"),
+    _pass("unroll_recurrent", "Write an LSTM, GRU or RNN as linear layers and gates"),
     _legalising(
         "explicit_padding",
         "Give a convolution's padding in numbers, or as a pad before it",
-        FOLD_PADDING.name,
-        options=_EVERY_LAYER | {"max_stride": None},
+        "named asymmetric padded long_stride 1d 2d 3d",
+        "fold_padding",
+        options={"max_stride": None},
     ),
     _legalising(
         "split_transposed_conv",
         "Write a transposed convolution as ordinary ones, interleaved",
-        FOLD_BATCH_NORM.name,
-        FOLD_PADDING.name,
-        options=_EVERY_LAYER,
+        "1d 2d 3d grouped depthwise dilated strided overcropped lopsided by_1_or_2",
+        *("fold_batch_norm", "fold_padding"),
         assumes_finite=True,  # A phase with fewer taps multiplies a neighbour by zero.
     ),
     _legalising(
         "flatten_conv3d",
         "Write a 3-D convolution as a 2-D one over its planes",
-        "core.explicit_padding",
-        "core.split_transposed_conv",
-        options=_EVERY_LAYER,
+        "wide dilated_depth depthwise",
+        *("explicit_padding", "split_transposed_conv"),
     ),
     _legalising(
         "slice_padding",
         "Write reflected, replicated and circular padding as slices",
-        options=_EVERY_LAYER,
+        "reflect replicate circular 1d 2d 3d unbatched cropping",
     ),
     _legalising(
         "split_pools",
         "Write a pool as one step along each axis",
-        FOLD_PADDING.name,
-        options=_EVERY_LAYER | dict.fromkeys(("max_stride", "max_kernel", "max_taps")),
+        "average max adaptive 1d 2d 3d unbatched batched of_an_input padded overhanging dilated "
+        "strided uneven tiling even_tiles global long_stride long_kernel wide_edges divisor",
+        "fold_padding",
+        options=dict.fromkeys(_LIMITS),
         assumes_finite=True,  # A matrix multiplies what lies outside a window by zero.
     ),
     _legalising(
         "split_resizes",
         "Write a resize as one step along each axis",
-        FOLD_PADDING.name,
-        options=_EVERY_LAYER,
+        "nearest nearest_exact linear cubic antialiased 1d 2d 3d batched aligned fractional "
+        "by_2_4_8 shrinking",
+        "fold_padding",
         assumes_finite=True,
     ),
     _legalising(
         "expand_norms",
         "Write instance and L2 norms as sums, products and rsqrt",
-        options=_EVERY_LAYER,
+        "instance_norm tracked 3d rms_norm normalize bare cosine_similarity",
         assumes_finite=True,
     ),
     _legalising(
         "respell_operators",
         "Write an operator that the backend lacks with others that it has",
-        options=_EVERY_LAYER,
+        "log2 log_sigmoid softplus mish clamp_min clamp_max clip expand_as reshape_as narrow mt "
+        "swapaxes swapdims max min addcmul threshold jumping square trunc round stack addmm "
+        "bitwise_not",
     ),
-    _legalising(
+    _pass(
         "select_median",
         "Take a median with topk, or with a sorting network",
         options={"has_topk": False},
@@ -164,29 +148,53 @@ LEGALISING = [
     _legalising(
         "store_constants",
         "Store the planes that the graph builds from numbers alone",
-        "core.unroll_recurrent",
-        before=[SPLIT_LINEAR.name],
-        options=_EVERY_LAYER,
+        "integers assigned",
+        "unroll_recurrent",
+        before=["core.split_linear"],
     ),
+]
+CALIBRATED = [
+    _calibrated(
+        "calibrate_masks", "Make marked masks as shallow as the data allow", calibrated="float"
+    ),
+    _calibrated("leave_headroom", "Widen ranges of over 8 bits by half", calibrated="observed"),
+    _calibrated("fit_biases", "Widen a channel's scale until its bias fits"),
+    _calibrated(
+        "share_weight_scales",
+        "Give a weight that the chip waits for one scale, where calibration shows no harm",
+        "fit_biases",
+        options={"max_rows": 256},
+    ),
+    _calibrated(
+        "coarsen_weights", "Give weights the levels that auto chose", "share_weight_scales"
+    ),
+    _calibrated(
+        "round_weights",
+        "Let the weights not yet rounded make up for each error",
+        *("fit_biases", "share_weight_scales", "coarsen_weights"),
+    ),
+]
+PARTS: list[tuple[Any, str, str, str]] = [
+    ("cost_model", "operations", "precision.counting:Operations", "A count of multiplications"),
+    ("reader", "photographs", "data.photographs:PhotographReader", "A folder of photographs"),
+    ("reader", "tensors", "data.tensors:TensorReader", "Arrays in .npy, .npz and .pt files"),
+    ("metric", "sqnr", "accuracy.metrics:Sqnr", "Signal to noise in dB, of the worst output"),
+    ("metric", "cosine", "accuracy.metrics:Cosine", "Cosine similarity, of the worst output"),
+    ("metric", "agreement", "accuracy.metrics:Agreement", "Rows with the float model's class"),
 ]
 
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    return [
-        REMOVE_REDUNDANT_OPS,
-        FOLD_BATCH_NORM,
-        FOLD_PADDING,
-        FOLD_SPACE_TO_DEPTH,
-        FOLD_CHANNEL_SHUFFLE,
-        SPLIT_LINEAR,
-        HOIST_SLICES,
-        FOLD_LAYER_NORM_AFFINE,
-        SHARE_WEIGHT_SCALES,
-        *LEGALISING,
-    ]
+    tunable = (replace(spec, tunable=True) for spec in FOR_SPEED)
+    return [*ON_BOTH_SIDES, *tunable, *LEGALISING, *CALIBRATED]
 
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    return [REMOVE_REDUNDANT_OPS, FOLD_BATCH_NORM]
+    return ON_BOTH_SIDES
+
+
+@hookimpl
+def declare_parts(context: Context) -> list[Part]:
+    return [Part(kind, name, f"et_passkit.{at}", summary) for kind, name, at, summary in PARTS]

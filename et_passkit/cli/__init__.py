@@ -3,7 +3,7 @@
 import gc
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -41,6 +41,10 @@ TargetOptions = Annotated[
 ]
 
 
+def _part(purpose: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"{purpose}, as 'et-passkit parts' lists it.")
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"et-passkit {__version__}")
@@ -75,7 +79,7 @@ def plan(
     """Show a target's passes in order, and why each stands where it does."""
     from et_passkit.cli import listings
 
-    listings.plan(target, _names(enable), _names(disable), _target_options(option), as_json)
+    listings.plan(target, _names(enable), _names(disable), _settings("--option", option), as_json)
 
 
 @app.command()
@@ -84,6 +88,14 @@ def presets(target: Annotated[str, typer.Argument(help=_TARGET)], as_json: Json 
     from et_passkit.cli import listings
 
     listings.presets(target, as_json)
+
+
+@app.command()
+def parts(target: Annotated[str, typer.Argument(help=_TARGET)], as_json: Json = False) -> None:
+    """List a target's presets, simulators, cost models, readers and metrics."""
+    from et_passkit.cli import listings
+
+    listings.parts(target, as_json)
 
 
 @app.command()
@@ -163,6 +175,13 @@ def lower(
         str, typer.Option(metavar="R,G,B", help="Subtract this from photographs' pixels of 0 to 1.")
     ] = "",
     std: Annotated[str, typer.Option(metavar="R,G,B", help="Then divide them by this.")] = "",
+    reader: Annotated[str | None, _part("The reader for the data")] = None,
+    reader_option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A setting of that reader.")
+    ] = None,
+    metric: Annotated[list[str] | None, _part("Also report this metric")] = None,
+    simulator: Annotated[str | None, _part("Run the result on this simulator")] = None,
+    cost_model: Annotated[str | None, _part("Estimate with this cost model")] = None,
     min_sqnr: Annotated[
         float | None,
         typer.Option(metavar="DB", help="Fail, and write no .pte, if an output is below this."),
@@ -193,28 +212,37 @@ def lower(
     verbose: Verbose = False,
 ) -> None:
     """Lower a model to a .pte through the target's passes."""
-    from et_passkit.cli.data import Data, Source
-    from et_passkit.cli.lower import Job
+    from et_passkit.cli.lower import Command
     from et_passkit.cli.outputs import Outputs
+    from et_passkit.lowering.request import Request
 
-    sources = ([Source.parse(text) for text in given or ()] for given in (calibration, validation))
-    Job(
+    scaling = {name: _numbers(name, text) for name, text in (("mean", mean), ("std", std)) if text}
+    Command(
         model=model,
         targets=_names(target),
         plan_file=plan_file,
         outputs=Outputs(output, report, header, save_plan, bundle, etrecord),
-        data=Data(next(sources), next(sources), _numbers("--mean", mean), _numbers("--std", std)),
-        quantizer=_quantizer(quantizer, int8, bool(calibration) and plan_file is None),
-        overrides=dict(map(_override, _names(override))),
-        quantized_io=quantized_io,
-        min_sqnr=min_sqnr,
+        request=Request(
+            quantizer=_quantizer(quantizer, int8, bool(calibration) and plan_file is None),
+            overrides=dict(map(_override, _names(override))),
+            min_sqnr_db=min_sqnr,
+            metrics=_names(metric),
+            simulator=simulator,
+            cost_model=cost_model,
+            estimates=True,
+            quantized_io=quantized_io or None,
+            generate_etrecord=bool(etrecord),
+        ),
+        data={"calibration": calibration or [], "validation": validation or []},
+        reader=reader,
+        reader_options=_settings("--reader-option", reader_option) | scaling,
         tune=tune or sram_limit is not None,
         sram_limit=sram_limit,
         compare=compare,
         choices={
             "enable": _names(enable),
             "disable": _names(disable),
-            "target_options": _target_options(option),
+            "target_options": _settings("--option", option),
         },
         settings={
             "verify": verify,
@@ -272,14 +300,14 @@ def _numbers(flag: str, text: str) -> list[float]:
     try:
         return list(map(float, text.strip("[]() ").replace(",", " ").split()))
     except ValueError as error:
-        raise PasskitError(f"{flag} {text} is not numbers, as in 0.485,0.456,0.406.") from error
+        raise PasskitError(f"--{flag} {text} is not numbers, as in 0.485,0.456,0.406.") from error
 
 
-def _target_options(given: list[str] | None) -> dict[str, str]:
+def _settings(flag: str, given: list[str] | None) -> dict[str, str]:
     pairs = [text.partition("=") for text in given or ()]
     for name, equals, _ in pairs:
         if not equals:
-            raise PasskitError(f"--option {name} is not NAME=VALUE, as in sram_kib=512.")
+            raise PasskitError(f"{flag} {name} is not NAME=VALUE, as in sram_kib=512.")
     return {name: setting for name, _, setting in pairs}
 
 

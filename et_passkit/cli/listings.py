@@ -1,19 +1,21 @@
-"""``et-passkit plugins``, ``plan``, ``presets`` and ``options``"""
+"""``et-passkit plugins``, ``plan``, ``parts``, ``presets`` and ``options``"""
 
 from __future__ import annotations
 
 import json
+import shutil
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import et_passkit
-from et_passkit.api.plan import pipeline_of
+from et_passkit.api.plan import schedule_of
 from et_passkit.contracts.spec import AUTO, FLOAT, INT8
 from et_passkit.contracts.step import Step
 from et_passkit.planning.catalog import catalog
 from et_passkit.planning.discovery import Plugin, discover
-from et_passkit.planning.presets import presets_of
 from et_passkit.planning.target_options import options_of
+from et_passkit.reporting.tables import format_table
 
 
 def plugins(as_json: bool) -> None:
@@ -21,10 +23,8 @@ def plugins(as_json: bool) -> None:
     if as_json:
         print(json.dumps(found, indent=1))
         return
-    from et_passkit.cli.terminal import print_table
-
     columns = ("name", "distribution", "version", "targets", "passes", "toolchain")
-    print_table(columns, ([_cell(plugin[column]) for column in columns] for plugin in found))
+    _print_table(columns, ([plugin[column] for column in columns] for plugin in found))
     for plugin in found:
         if plugin["chips"]:
             print(f"{plugin['name']} chips: {_cell(plugin['chips'])}")
@@ -40,53 +40,48 @@ def plan(
     if as_json:
         print(json.dumps({"target": made.target, "passes": on, "off": off}, indent=1, default=repr))
     else:
-        from et_passkit.cli.terminal import print_table
-
         columns = ("stage", "name", "owner", "summary", "position")
-        print_table(columns, ([step[column] for column in columns] for step in on))
+        _print_table(columns, ([step[column] for column in columns] for step in on))
         for name, summary in {step["name"]: step["summary"] for step in off}.items():
             print(f"off: {name} ({summary})")
-    for fault in pipeline_of(made).catalog.faults:
+    for fault in schedule_of(made).catalog.faults:
         print(f"Skipped: {fault}", file=sys.stderr)
+
+
+def parts(target: str, as_json: bool) -> None:
+    offers = (offer for own in catalog(target).parts.offers.values() for offer in own.values())
+    _show(
+        [(o.part.kind, o.part.name, o.distribution, o.part.summary) for o in offers],
+        "kind name distribution summary",
+        as_json,
+    )
 
 
 def presets(target: str, as_json: bool) -> None:
     found = catalog(target)
-    rows = [
-        {"name": preset.name, "summary": preset.summary, "passes": list(preset.passes)}
-        for preset in presets_of(found).values()
-    ]
     mix = " and ".join(filter(None, (INT8, found.target.wide_preset)))
-    rows += [
-        {"name": FLOAT, "summary": "Not quantized", "passes": []},
-        {"name": AUTO, "summary": f"The fastest use of {mix} within a budget", "passes": []},
-    ]
-    if as_json:
-        print(json.dumps(rows, indent=1))
-        return
-    from et_passkit.cli.terminal import print_table
-
-    print_table(
-        ("name", "summary", "adds passes"), (list(map(_cell, row.values())) for row in rows)
-    )
+    rows = {name: (p.summary, [*p.all_passes]) for name, p in found.parts.presets.items()}
+    rows |= {FLOAT: ("Not quantized", []), AUTO: (f"The fastest use of {mix} within a budget", [])}
+    _show([(name, *rows[name]) for name in found.parts.quantizers], "name summary passes", as_json)
 
 
 def options(target: str, as_json: bool) -> None:
-    rows = [
-        {
-            "name": o.name,
-            "kind": o.kind.__name__.lower(),
-            "summary": o.summary,
-            "choices": [*o.choices],
-        }
-        for o in options_of(catalog(target).target).values()
-    ]
-    if as_json:
-        print(json.dumps(rows, indent=1))
-        return
-    from et_passkit.cli.terminal import print_table
+    declared = options_of(catalog(target).target).values()
+    rows = [(o.name, o.kind.__name__.lower(), o.summary, [*o.choices]) for o in declared]
+    _show(rows, "name kind summary choices", as_json)
 
-    print_table(list(rows[0]), (list(map(_cell, row.values())) for row in rows))
+
+def _show(rows: Sequence[Sequence[Any]], columns: str, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([dict(zip(columns.split(), row, strict=True)) for row in rows], indent=1))
+    else:
+        _print_table(columns.split(), rows)
+
+
+def _print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    # A pipe gets one line for each row.
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    print(format_table(columns, (list(map(_cell, row)) for row in rows), width))
 
 
 def _describe(plugin: Plugin) -> dict[str, Any]:
@@ -96,7 +91,7 @@ def _describe(plugin: Plugin) -> dict[str, Any]:
         **{"missing": None, "error": None},
     }
     try:
-        specs = [spec for _, spec in plugin.passes(et_passkit.Context(plugin.name))]
+        specs = [step.spec for step in plugin.steps(et_passkit.Context(plugin.name))]
         target = plugin.target()
         missing = target.missing() if target else None
     except Exception as error:

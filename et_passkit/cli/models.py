@@ -1,4 +1,4 @@
-"""Turn the MODEL argument into an exported program."""
+"""Turn the MODEL argument into a model and its example."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from et_passkit.contracts.errors import PasskitError, one_line
 
 if TYPE_CHECKING:
-    from torch.export import ExportedProgram
+    from et_passkit.lowering.capturing import Source
 
 _HOW = "Write one with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -70,33 +69,16 @@ def files_read() -> Iterator[set[Path]]:
     found.update(Path(file) for file in imported if isinstance(file, str))
 
 
-@dataclass(frozen=True)
-class Model:
-    """``methods`` has only ``forward``, unless the user named them."""
-
-    methods: dict[str, ExportedProgram]
-    constant_methods: dict[str, Any] | None = None
-
-    @property
-    def is_plain(self) -> bool:
-        return list(self.methods) == ["forward"]
-
-    def each(self, by_method: dict[str, Any]) -> Any:
-        """As `lower` takes it."""
-        return by_method.get("forward") if self.is_plain else by_method
-
-
-def load_model(argument: str) -> Model:
+def load_model(argument: str) -> tuple[Source, dict[str, Any] | None]:
+    """Also its constant methods."""
     import torch
 
-    from et_passkit.api.capturing import capture
+    from et_passkit.lowering.capturing import Source
 
     if not _is_function(argument):
         try:
             with Path(argument).open("rb") as file:  # By name, torch insists on the suffix .pt2.
-                return Model({"forward": capture(torch.export.load(file), None, None)[0]})
-        except PasskitError:
-            raise
+                return Source(torch.export.load(file)), None
         except Exception as error:
             raise PasskitError(
                 f"{argument} cannot be loaded ({one_line(error)}). It may be damaged, or use "
@@ -104,14 +86,9 @@ def load_model(argument: str) -> Model:
             ) from error
     match made := _call(argument):
         case torch.export.ExportedProgram():
-            return Model({"forward": capture(made, None, None)[0]})
-        case (torch.nn.Module() as model, inputs, *constants) if len(constants) < 2:
-            return Model({"forward": capture(model, inputs, None)[0]}, *constants)
-        case (dict() as models, dict() as inputs, *constants) if len(constants) < 2:
-            methods = {
-                name: capture(one, inputs.get(name), None)[0] for name, one in models.items()
-            }
-            return Model(methods, *constants)
+            return Source(made), None
+        case (torch.nn.Module() | dict() as model, inputs, *constants) if len(constants) < 2:
+            return Source(model, inputs), next(iter(constants), None)
     raise PasskitError(
         f"{argument} returned a {type(made).__name__}. It must return (model, example_inputs), "
         "two dictionaries of them by method, or an ExportedProgram."

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import et_passkit
 from et_passkit import PasskitError, Report
-from et_passkit.cli.models import Model
 from et_passkit.reporting.files import is_same_file, require_replaceable, staged
+
+if TYPE_CHECKING:
+    from et_passkit.lowering.lowered import Lowered
+    from et_passkit.lowering.unit import Unit
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,14 @@ class Outputs:
                 )
             taken.append(path)
 
-    def contents(self, edge: Any, model: Model, report: Report, title: str) -> dict[Path, bytes]:
+    def contents(self, edge: Lowered, unit: Unit, title: str) -> dict[Path, bytes]:
         """All but the plan."""
-        built = et_passkit.to_executorch(edge)
+        built, report = edge.to_executorch(), edge.report
         files = {self.pte: built.buffer, **self.of_report(report, title)}
         if self.header:
             files[self.header] = report.to_header(self.header.stem).encode()
         if self.bundle:
-            files[self.bundle] = _bundled(edge, built, model, report)
+            files[self.bundle] = _bundled(edge, built, unit)
         if self.etrecord:
             with tempfile.TemporaryDirectory() as folder:
                 built.get_etrecord().save(file := Path(folder, "etrecord.bin"))
@@ -66,7 +69,7 @@ def write(files: Mapping[Path, bytes]) -> None:
             together.enter_context(staged(path)).write_bytes(content)
 
 
-def _bundled(edge: Any, built: Any, model: Model, report: Report) -> bytes:
+def _bundled(edge: Lowered, built: Any, unit: Unit) -> bytes:
     """The program with each method's example, and what the simulator makes of that."""
     from executorch.devtools import BundledProgram
     from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
@@ -74,14 +77,13 @@ def _bundled(edge: Any, built: Any, model: Model, report: Report) -> bytes:
         serialize_from_bundled_program_to_flatbuffer,
     )
 
-    from et_passkit.engine.internals import pytree
     from et_passkit.quantization.integer_io import as_codes, as_stored
 
     suites = []
-    for name, program in model.methods.items():
-        io = report.methods.get(name, report).io
+    for name, method in unit.methods.items():
+        io = edge.report.methods.get(name, edge.report).io
         assert io is not None
-        inputs = pytree.tree_leaves(program.example_inputs)
+        inputs = method.inputs or []
         with et_passkit.simulator(edge, name) as simulator:
             outputs = simulator.run(inputs)[1]
         sides = (inputs, io.inputs), (outputs, io.outputs)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
-import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,17 +15,10 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from et_passkit.contracts.errors import PasskitWarning
 from et_passkit.reporting.progress import narrate
-from et_passkit.reporting.tables import format_table
 
 _MANY_STEPS = 50
 Say = Callable[..., None]
 """``say(activity)``, or ``say(activity, done, total)`` where the end is in sight."""
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    # A pipe gets one line for each row.
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-    print(format_table(header, rows, width))
 
 
 @contextmanager

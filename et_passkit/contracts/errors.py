@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import inspect
+import warnings
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 
@@ -44,10 +46,25 @@ class PasskitWarning(UserWarning):
     """The work went on, but not in the way that the caller would expect."""
 
 
+def warn(message: str) -> None:
+    """Give a `PasskitWarning`, at the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).startswith("et_passkit."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PasskitWarning, stacklevel=level)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, with a space before it, or nothing."""
     nearest = difflib.get_close_matches(word, sorted(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def unknown(owner: str, kind: str, name: object, known: Collection[str]) -> PasskitError:
+    """The error for a name that is not among the known ones."""
+    way_out = f"Give one of {', '.join(known)}." if known else "It has none."
+    nearest = did_you_mean(str(name).strip().casefold(), known)
+    return PasskitError(f"{owner} has no {kind} {name!r}.{nearest} {way_out}")
 
 
 def one_line(error: BaseException) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 
 import pluggy
 
-from et_passkit.contracts.spec import Context, PassSpec, Stage, Target
+from et_passkit.contracts.parts import Part, Preset
+from et_passkit.contracts.spec import Context, PassSpec, Stage
+from et_passkit.contracts.target import Target
 
 PROJECT = "et_passkit"
 STAGE_HOOKS: dict[Stage, str] = {
@@ -57,4 +59,12 @@ def use_core_passes(context: Context) -> Mapping[str, Mapping[str, Any]] | None:
     """The host's passes that the plugin's own target wants on, each with its options.
 
     >>> return {"core.fold_batch_norm": {}}
+    """
+
+
+@_hookspec
+def declare_parts(context: Context) -> Iterable[Part | Preset] | None:
+    """Presets, simulators, cost models, readers and metrics, for any target and for this chip.
+
+    >>> return [Part("simulator", "board", "acme.board:Board", targets=["arm"])]
     """

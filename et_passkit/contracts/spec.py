@@ -1,4 +1,4 @@
-"""The records that plugins and the host exchange. Nothing here imports torch."""
+"""How a plugin describes a pass, and what its hooks are told."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any, Literal, get_args
 
-from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.errors import PasskitError, unknown
 
 Stage = Literal["pre_quant", "post_quant", "layout"]
 Scope = Literal["program", "delegate"]
+Calibrated = Literal["float", "observed", "quantized"]
 Lazy = str | Callable[..., Any]
 """A callable, or its ``"module:attribute"`` address, imported when it is first needed."""
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 EDGE_STAGES: tuple[Stage, ...] = ("post_quant", "layout")
+CALIBRATED: tuple[Calibrated, ...] = get_args(Calibrated)
 CORE = "core"
 INT8, FLOAT, AUTO = "int8", "float", "auto"  # The values of ``quantizer`` that need no declaring.
 _PASS_NAME = re.compile(r"[\w-]+\.[\w-]+")
@@ -53,6 +55,11 @@ class Context:
     partitioner: Any = None
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
+    @property
+    def name(self) -> str:
+        """``"target"``, or ``"target:chip"``."""
+        return ":".join(filter(None, (self.target, self.chip)))
+
 
 @dataclass(frozen=True)
 class PassSpec:
@@ -84,6 +91,10 @@ class PassSpec:
         context: Gives a context manager, inside which the pass is built, run and verified.
         seam: The pass runs inside the backend's ``preprocess``, at this one of `Target.seams`, and
             nowhere else. With ``scopes=["delegate"]`` the default is the first.
+        calibrated: For a `CalibratedPass`, the graph that it is given: the float one, the one with
+            the quantizer's observers, or the quantized one before its weights are folded.
+        takes: For an option whose default does not show its type: a type such as ``int | None``,
+            or a function that raises `PasskitError` for a wrong setting.
     """
 
     name: str
@@ -107,6 +118,8 @@ class PassSpec:
     kernel: Lazy | None = None
     context: Lazy | None = None
     seam: str | None = None
+    calibrated: Calibrated | None = None
+    takes: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _PASS_NAME.fullmatch(self.name.strip()):
@@ -140,6 +153,8 @@ class PassSpec:
             raise PasskitError(
                 f"The scopes of {self.name} are {self.scopes}. Use 'program', 'delegate' or both."
             )
+        if self.calibrated not in (None, *CALIBRATED):
+            raise unknown("PassSpec", "calibrated graph", self.calibrated, CALIBRATED)
 
     @property
     def namespace(self) -> str:
@@ -147,84 +162,3 @@ class PassSpec:
 
     def serves(self, target: str) -> bool:
         return target in self.targets or CORE in self.targets
-
-
-@dataclass(frozen=True)
-class Preset:
-    """One way to quantize for a target, which users name in ``quantizer`` and ``overrides``.
-
-    Attributes:
-        summary: One line for listings.
-        passes: Passes that the preset needs. `lower` adds them to a plan unless they are disabled.
-        options: Options by pass name, where the user has set none.
-        quantizes: False for a preset that leaves the graph in float, such as half precision.
-    """
-
-    name: str
-    summary: str
-    _: KW_ONLY
-    passes: Sequence[str] = ()
-    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    quantizes: bool = True
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", canonical(self.name))
-        object.__setattr__(self, "passes", canonical_names(self.passes))
-        if self.name in ("", FLOAT, AUTO):
-            raise PasskitError(f"A preset cannot be called {self.name!r}. Name it like 'a16w8'.")
-
-
-@dataclass(frozen=True)
-class Option:
-    """A setting of the board or its compiler, which users give in ``target_options``.
-
-    Attributes:
-        summary: One line for listings.
-        kind: ``str``, ``int``, ``float``, ``bool``, ``list`` of words, or ``pathlib.Path``.
-        choices: The values allowed, if they are few.
-    """
-
-    name: str
-    summary: str
-    _: KW_ONLY
-    kind: type = str
-    choices: Sequence[str] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    """What a plugin knows about the target that is named after its entry point.
-
-    Attributes:
-        chips: The names allowed after the colon in ``"target:chip"``.
-        partitioners: Dotted names of the partitioner classes claimed, subclasses included.
-        chip_of: Reads the chip from a claimed partitioner; may give None.
-        toolchain: A `Toolchain` subclass, for `lower`.
-        missing: Says what the toolchain lacks here and how to get it, or gives None. It must not
-            import torch.
-        presets: Those that `Toolchain.mixed_quantizer` knows. Every target has ``int8``.
-        wide_preset: The one, or ``"float"``, that ``auto`` gives to layers which int8 harms.
-        widens_results: A linear layer or convolution in int8 gives a wide result if all its
-            `readers` are wide.
-        seams: The places in the backend's ``preprocess`` at which `Toolchain.open_seams` runs
-            passes, in order. At the first, a delegate is still in the edge dialect.
-        options: What users may set in ``target_options``. Hooks find them in `Context.options`.
-        check_options: For what `Option` cannot say. From a context it gives the options as they
-            are to be recorded, or raises `PasskitError`. It must not import torch.
-    """
-
-    chips: Sequence[str] = ()
-    partitioners: Sequence[str] = ()
-    chip_of: Lazy | None = None
-    toolchain: Lazy = "et_passkit.toolchain:Toolchain"
-    missing: Callable[[], str | None] = lambda: None
-    presets: Sequence[Preset] = ()
-    wide_preset: str | None = None
-    widens_results: bool = False
-    seams: Sequence[str] = ()
-    options: Sequence[Option] = ()
-    check_options: Lazy | None = None
-
-    def claims(self, partitioner: object) -> bool:
-        ancestry = (f"{cls.__module__}.{cls.__qualname__}" for cls in type(partitioner).__mro__)
-        return any(name in self.partitioners for name in ancestry)

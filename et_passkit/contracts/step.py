@@ -20,8 +20,6 @@ class Step:
     """A spec, with its stage, the distribution that ships it, and why it stands where it does.
 
     Attributes:
-        predates_probes: Its plugin accepts release 0.1 of the host, so it cannot have declared
-            ``assumes_finite``, and is not blamed for spreading a NaN.
         depth: 0 before partitioning, and from 1 the place of its seam among the target's.
     """
 
@@ -30,7 +28,6 @@ class Step:
     distribution: str
     version: str
     placement: str = ""
-    predates_probes: bool = False
     depth: int = 0
 
     @property

@@ -1,3 +1,3 @@
 """The host's version, which plugins state their requirement against."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -19,14 +19,7 @@ from et_passkit.engine.ops import (
     value,
 )
 from et_passkit.engine.program import Program
-from et_passkit.engine.quantization import (
-    Grid,
-    QuantParams,
-    input_grid,
-    input_qparams,
-    output_grid,
-    output_qparams,
-)
+from et_passkit.engine.quantization import QuantParams, input_qparams, output_qparams
 from et_passkit.engine.refusals import Refusal, require
 from et_passkit.engine.regions import nodes_between, require_private
 from et_passkit.engine.rewrite import Draft, GraphPass, Rewrite
@@ -40,7 +33,6 @@ __all__ = [
     "Draft",
     "Editor",
     "GraphPass",
-    "Grid",
     "Movement",
     "Producer",
     "Program",
@@ -49,7 +41,6 @@ __all__ = [
     "Rewrite",
     "arguments",
     "float_weight",
-    "input_grid",
     "input_qparams",
     "inverse_permutation",
     "is_pointwise",
@@ -62,7 +53,6 @@ __all__ = [
     "only_user",
     "op_name",
     "operand",
-    "output_grid",
     "output_qparams",
     "permutation_of",
     "readers",

@@ -147,18 +147,18 @@ class Editor:
         node.meta["val"] = values.fake_like(self.program.stored(node), self._mode)
         return node
 
-    def requantize(self, node: Node, grid: QuantParams | None) -> Node:
+    def requantize(self, node: Node, qparams: QuantParams | None) -> Node:
         """Quantize and dequantize a value, which keeps its producer in a quantized delegate.
 
         With None the node comes back as it is, so one replacement serves float graphs too.
         """
-        if grid is None:
+        if qparams is None:
             return node
         ops = torch.ops.quantized_decomposed
-        codes = self.call(ops.quantize_per_tensor.default, node, *grid.arguments)
+        codes = self.call(ops.quantize_per_tensor.default, node, *qparams.arguments)
         dtype = value(node).dtype
         cast = {} if dtype == torch.float32 else {"out_dtype": dtype}
-        return self.call(ops.dequantize_per_tensor.default, codes, *grid.arguments, **cast)
+        return self.call(ops.dequantize_per_tensor.default, codes, *qparams.arguments, **cast)
 
     def annotate(self, node: Node, key: str, annotation: Any) -> None:
         node.meta[key] = annotation

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -30,6 +31,12 @@ def generate_code(program: Program) -> None:
         module.recompile()
 
 
+def runnable_copy(source: Any) -> Any:
+    """Of an exported program or a module, for code that will change it."""
+    generate_code(twin := fork(Program(source)))
+    return twin.source
+
+
 def add_weight(
     program: Program, tensor: torch.Tensor, hint: str, sources: Sequence[Node | None] | None = None
 ) -> Node:
@@ -41,6 +48,14 @@ def add_weight(
     # At once, because a later match of the same pass may rework this weight again.
     program.stored(node).requires_grad_(bool(names) and tensor.is_floating_point())
     return node
+
+
+def store(program: Program, node: Node, tensor: torch.Tensor) -> None:
+    """In a captured module, in place of the tensor that a node reads, which forks may share."""
+    owner, _, name = str(node.target).rpartition(".")
+    if isinstance(old := program.stored(node), torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, old.requires_grad)
+    setattr(program.module.get_submodule(owner), name, tensor)
 
 
 def _add_parameter(program: Program, tensor: torch.Tensor, hint: str) -> Node:

@@ -1,4 +1,4 @@
-"""The one module that touches private names of torch and ExecuTorch."""
+"""The private names of torch, torchao and ExecuTorch that the engine needs."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+import torch.ao.quantization.fx._decomposed  # Registers the quantize operators.
 from executorch import exir
-from executorch.exir import EdgeCompileConfig
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_manager import ExportedProgramPassManager
@@ -300,3 +301,23 @@ def restore(program: ExportedProgram, earlier: ExportedProgram) -> None:
     program._graph_module, program._graph_signature = earlier.graph_module, earlier.graph_signature
     program.state_dict.update(earlier.state_dict)
     program.constants.update(earlier.constants)
+
+
+def manager_like(edge: EdgeProgramManager, programs: dict[str, Any]) -> EdgeProgramManager:
+    """A plain manager of other programs, with the constant methods, config and ETRecord of one."""
+    twin = object.__new__(EdgeProgramManager)
+    vars(twin).update(vars(edge), _edge_programs=programs)
+    return twin
+
+
+def programs_of(edge: EdgeProgramManager) -> dict[str, ExportedProgram]:
+    """In the order in which they are serialised, which ``edge.methods`` does not keep."""
+    return dict(edge._edge_programs)
+
+
+def unchecked_manager(
+    programs: dict[str, Any], constants: Any = None, config: EdgeCompileConfig | None = None
+) -> EdgeProgramManager:
+    """For programs that were checked as they were lowered, by rules that are not known here."""
+    unchecked = replace(config or EdgeCompileConfig(), _check_ir_validity=False)
+    return EdgeProgramManager(programs, constants, unchecked)

@@ -6,7 +6,6 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the operators.
 from torch.fx import Node
 
 from et_passkit.engine import aliasing
@@ -53,7 +52,3 @@ def output_qparams(node: Node) -> QuantParams | None:
     """The parameters with which every user quantizes a node, if they all do so alike."""
     found = {qparams_of(user) if op_name(user) == "quantize" else None for user in users(node)}
     return found.pop() if len(found) == 1 else None
-
-
-# The names of release 0.1. Its reproducers may hold a pickled Grid.
-Grid, input_grid, output_grid = QuantParams, input_qparams, output_qparams

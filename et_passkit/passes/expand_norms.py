@@ -44,15 +44,6 @@ class ExpandNorms(Legalising[Expansion]):
     """
 
     anchors = ("instance_norm", "rms_norm", "div", "cosine_similarity")
-    traits = (
-        "instance_norm",
-        "tracked",
-        "3d",
-        "rms_norm",
-        "normalize",
-        "bare",
-        "cosine_similarity",
-    )
     verb = "expanded"
 
     def match(self, node: Node, program: Program) -> Expansion | None:

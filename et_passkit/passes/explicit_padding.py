@@ -24,7 +24,6 @@ class ExplicitPadding(Legalising[Convolution]):
     max_stride: int | None = None
 
     anchors = ("convolution",)
-    traits = ("named", "asymmetric", "padded", "long_stride", "1d", "2d", "3d")
 
     def match(self, node: Node, program: Program) -> Convolution | None:
         conv = Convolution.at(node)

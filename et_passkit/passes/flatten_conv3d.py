@@ -21,7 +21,6 @@ class FlattenConv3D(Legalising[Convolution]):
     """
 
     anchors = ("convolution",)
-    traits = ("wide", "dilated_depth", "depthwise")
     verb = "flattened"
 
     def match(self, node: Node, program: Program) -> Convolution | None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.fx import Node
 
-from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import canonical_names
 from et_passkit.engine import (
     Editor,
@@ -38,19 +37,12 @@ class Legalising(Rewrite[Match]):
 
     when: Sequence[str] = ("",)
 
-    traits: ClassVar[Collection[str]]
     verb = "restated"
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "when", canonical_names(self.when))
-        for word in " ".join(self.when).split():
-            if word.removeprefix("!") not in self.traits:
-                raise PasskitError(f"{word!r} is no trait. Use {', '.join(self.traits)}.")
 
     def is_wanted(self, has: Mapping[str, object]) -> bool:
         return any(
             all(bool(has.get(word.removeprefix("!"))) != word.startswith("!") for word in words)
-            for words in map(str.split, self.when)
+            for words in map(str.split, canonical_names(self.when))
         )
 
 

@@ -164,7 +164,6 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     """
 
     anchors = tuple({_SYNONYMS.get(name, name): None for name in _SPELLINGS})
-    traits = (*map(str.lower, _SPELLINGS), "jumping")
     verb = "respelled"
 
     def match(self, node: Node, program: Program) -> tuple[Node, Spelling] | None:

@@ -26,7 +26,6 @@ class SlicePadding(Legalising[tuple[Node, str, list[int]]]):
     """
 
     anchors = ("pad", *_MODES)
-    traits = ("reflect", "replicate", "circular", "1d", "2d", "3d", "unbatched", "cropping")
 
     def match(self, node: Node, program: Program) -> tuple[Node, str, list[int]] | None:
         args = arguments(node)

@@ -44,10 +44,6 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
     max_taps: int | None = None
 
     anchors = POOLS
-    traits = (
-        "average max adaptive 1d 2d 3d unbatched batched of_an_input padded overhanging dilated "
-        "strided uneven tiling even_tiles global long_stride long_kernel wide_edges divisor"
-    ).split()
 
     def match(self, node: Node, program: Program) -> tuple[Pool, list[Step]] | None:
         pool = Pool.at(node)

@@ -75,10 +75,6 @@ class SplitResizes(Legalising[tuple[Node, list[Step]]]):
     """
 
     anchors = tuple(_MODES)
-    traits = (
-        "nearest nearest_exact linear cubic antialiased 1d 2d 3d batched aligned fractional "
-        "by_2_4_8 shrinking"
-    ).split()
 
     def match(self, node: Node, program: Program) -> tuple[Node, list[Step]] | None:
         args = arguments(node)

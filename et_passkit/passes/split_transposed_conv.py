@@ -33,18 +33,6 @@ class SplitTransposedConv(Legalising[Convolution]):
     """
 
     anchors = ("convolution",)
-    traits = (
-        "1d",
-        "2d",
-        "3d",
-        "grouped",
-        "depthwise",
-        "dilated",
-        "strided",
-        "overcropped",
-        "lopsided",
-        "by_1_or_2",
-    )
     verb = "split"
 
     def match(self, node: Node, program: Program) -> Convolution | None:

@@ -42,7 +42,6 @@ class StoreConstants(Legalising[list[Node]]):
     """
 
     anchors = _FACTORIES | {"clone"}
-    traits = ("integers", "assigned")
     verb = "stored"
 
     def match(self, node: Node, program: Program) -> list[Node] | None:

@@ -2,64 +2,85 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import contextlib
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, did_you_mean
-from et_passkit.contracts.spec import CORE, Context, Target, canonical, canonical_names, resolve
+from et_passkit.contracts.spec import CORE, Context, canonical, canonical_names
 from et_passkit.contracts.step import Step
+from et_passkit.contracts.target import Target
 from et_passkit.planning.discovery import Plugin, discover
+from et_passkit.planning.parts import Offer, Parts
+from et_passkit.planning.pass_options import with_options
 from et_passkit.planning.target_options import with_target_options
-
-
-class UnclaimedPartitionerError(PasskitError):
-    """No installed plugin recognises a partitioner."""
+from et_passkit.planning.targets import find_target
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """Every pass that serves a target, on or off, and the faults of other targets' plugins."""
+    """Every pass and part that serves a target, and the faults of other targets' plugins."""
 
     context: Context
     target: Target
     steps: tuple[Step, ...]
-    faults: tuple[str, ...]
+    parts: Parts
+    faults: tuple[str, ...] = ()
+    plugins: list[Plugin] = field(default_factory=discover)
 
     @property
     def name(self) -> str:
-        """``"target"``, or ``"target:chip"``."""
-        return ":".join(filter(None, (self.context.target, self.context.chip)))
+        return self.context.name
 
     def require_toolchain(self) -> None:
         if lacking := self.target.missing():
             raise PasskitError(f"Cannot lower for {self.context.target}: {lacking}")
 
+    @functools.cached_property
+    def installed(self) -> dict[tuple[str, str], Step]:
+        """By name and stage, the passes for this target and for any other, on any of its chips."""
+        found: dict[tuple[str, str], Step] = {}
+        for step in (*self.steps, *(s for p in self.plugins for s in _for_any_chip(p))):
+            found.setdefault((step.name, step.stage), step)
+        return found
+
+    def borrowing(self, names: Collection[str]) -> Catalog:
+        """With those of these passes that were written for another target, off by default."""
+        if not (lacking := set(names) - {step.name for step in self.steps}):
+            return self
+        steps = [step for step in self.installed.values() if step.name in lacking]
+        for spec in (step.spec for step in steps):
+            if spec.seam or spec.meaning or spec.kernel:
+                raise PasskitError(
+                    f"{spec.name} may serve another target, and not {self.name}: only its own "
+                    "backend knows what it makes. Leave it out."
+                )
+        off = (replace(step, spec=replace(step.spec, default=False)) for step in steps)
+        placed = (_at_its_seam(step, self.target, self.context.target) for step in off)
+        return replace(self, steps=(*self.steps, *placed))
+
 
 def catalog(target: str | Any, target_options: Any = None) -> Catalog:
     plugins = discover()
-    context = _read_name(target) if isinstance(target, str) else _claim(target, plugins)
+    context, declared = find_target(target, plugins)
     owners = [plugin for plugin in plugins if plugin.name == context.target]
-    declared = _declaration(owners)
-    if context.chip and owners:
-        context = replace(context, chip=_find_chip(context, declared))
     if owners:
         context = with_target_options(context, declared, target_options)
 
-    steps, faults, known = [], [], {plugin.name for plugin in plugins}
+    steps, offers, faults, known = [], [], [], {plugin.name for plugin in plugins}
     for plugin in plugins:
         try:
-            offered = plugin.passes(context)
+            own, parts = plugin.steps(context), plugin.parts(context)
         except PasskitError as fault:
             if plugin in owners or plugin.name == CORE:
                 raise
             faults.append(str(fault))
             continue
-        known.update(spec.namespace for _, spec in offered)
-        steps += [
-            Step(spec, stage, plugin.distribution, plugin.version, "", plugin.predates_probes)
-            for stage, spec in offered
-            if spec.serves(context.target)
-        ]
+        known.update(step.spec.namespace for step in own)
+        steps += [step for step in own if step.spec.serves(context.target)]
+        offers += [Offer(part, plugin) for part in parts]
     if context.target not in known:
         raise _unknown_target(context.target, known, faults)
     if not owners:  # A namespace of other plugins' passes. They were chosen without the sizes.
@@ -69,7 +90,14 @@ def catalog(target: str | Any, target_options: Any = None) -> Catalog:
         for name, options in plugin.core_passes(context).items():
             steps = _opt_in(steps, canonical(name), options, plugin)
     placed = tuple(_at_its_seam(step, declared, context.target) for step in steps)
-    return Catalog(context, declared, placed, tuple(faults))
+    served = Parts(context, declared, offers, owners)
+    return Catalog(context, declared, placed, served, tuple(faults), plugins)
+
+
+def _for_any_chip(plugin: Plugin) -> Iterator[Step]:
+    with contextlib.suppress(PasskitError):  # Its own target's plan will say what is wrong.
+        for chip in (None, *(plugin.target() or Target()).chips):
+            yield from plugin.steps(Context(plugin.name, chip))
 
 
 def _at_its_seam(step: Step, target: Target, name: str) -> Step:
@@ -81,6 +109,11 @@ def _at_its_seam(step: Step, target: Target, name: str) -> Step:
                 "Return it from post_quant_passes or annotate_layout."
             )
         return step
+    if step.spec.calibrated:
+        raise PasskitError(
+            f"{step.name} of {step.owner} is calibrated, which ends before the edge graph. "
+            "Return it from pre_quant_passes."
+        )
     if seam is None:
         # A backend gives no meaning to the annotations of another vendor's pass.
         is_understood = not step.spec.meaning or step.spec.namespace == name
@@ -92,73 +125,6 @@ def _at_its_seam(step: Step, target: Target, name: str) -> Step:
             f"{did_you_mean(seam, seams)} Its seams: {', '.join(seams) or 'none'}."
         )
     return replace(step, depth=seams.index(seam) + 1)
-
-
-def _read_name(text: str) -> Context:
-    name, _, chip = text.partition(":")
-    return Context(canonical(name), canonical(chip) or None)
-
-
-def _claim(partitioner: Any, plugins: list[Plugin]) -> Context:
-    partitioner = getattr(partitioner, "__wrapped__", partitioner)
-    if named := getattr(partitioner, "passkit_target", None):
-        return replace(_read_name(named), partitioner=partitioner)
-    kind = type(partitioner)
-    if isinstance(partitioner, type) or not hasattr(partitioner, "partition"):
-        raise PasskitError(
-            f"A target is a name such as 'xnnpack' or a Partitioner instance, not {partitioner!r}."
-        )
-    module = kind.__module__.split(".")
-    vendor = module[2] if module[:2] == ["executorch", "backends"] else None
-    claims, faults = [], []
-    for plugin in plugins:
-        try:
-            target = plugin.target()
-        except PasskitError as fault:
-            if plugin.name == vendor:
-                raise
-            faults.append(str(fault))
-            continue
-        if target and target.claims(partitioner):
-            claims.append((plugin, target))
-    if len(claims) > 1:
-        raise PasskitError(
-            f"{kind.__name__} is claimed by {' and '.join(str(plugin) for plugin, _ in claims)}. "
-            "Uninstall one of them."
-        )
-    if not claims:
-        advice = f"Install et-passkit-{vendor}" if vendor else "Install its vendor's plugin"
-        message = f"No plugin recognises {kind.__name__}. {advice}, or name a target instead."
-        raise UnclaimedPartitionerError(" ".join([message, *faults]))
-    plugin, target = claims[0]
-    chip = resolve(target.chip_of)(partitioner) if target.chip_of else None
-    return Context(plugin.name, chip and canonical(chip), partitioner)
-
-
-def _declaration(owners: list[Plugin]) -> Target:
-    declared = [(plugin, target) for plugin in owners if (target := plugin.target())]
-    if len(declared) > 1:
-        raise PasskitError(
-            f"The target {owners[0].name!r} is declared by "
-            f"{' and '.join(str(plugin) for plugin, _ in declared)}. Uninstall one of them."
-        )
-    return declared[0][1] if declared else Target()
-
-
-def _find_chip(context: Context, target: Target) -> str | None:
-    """The chip as its plugin spells it."""
-    assert context.chip is not None
-    spellings = {canonical(chip).replace("_", "-"): chip for chip in target.chips}
-    if chip := spellings.get(context.chip.replace("_", "-")):
-        return chip
-    if context.partitioner is not None:  # The vendor's own code has accepted it.
-        return context.chip
-    if not target.chips:
-        raise PasskitError(f"{context.target} has no chips. Leave out ':{context.chip}'.")
-    raise PasskitError(
-        f"{context.target} has no chip {context.chip!r}.{did_you_mean(context.chip, target.chips)}"
-        f" Its chips are {', '.join(target.chips)}."
-    )
 
 
 def _unknown_target(name: str, known: set[str], faults: list[str]) -> PasskitError:
@@ -191,15 +157,3 @@ def _opt_in(steps: list[Step], name: str, options: Any, plugin: Plugin) -> list[
         else step
         for step in steps
     ]
-
-
-def with_options(step: Step, options: Any) -> Step:
-    """The step with some of its declared options set."""
-    declared = step.spec.options
-    for option in options:
-        if option not in declared:
-            raise PasskitError(
-                f"{step.name} has no option {option!r}.{did_you_mean(option, declared)} "
-                f"Its options: {', '.join(declared) or 'none'}."
-            )
-    return replace(step, spec=replace(step.spec, options={**declared, **options}))

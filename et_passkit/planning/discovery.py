@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import importlib_metadata
@@ -13,7 +14,10 @@ from packaging.specifiers import SpecifierSet
 
 from et_passkit.contracts import hookspecs
 from et_passkit.contracts.errors import PasskitError, describe, did_you_mean
-from et_passkit.contracts.spec import CORE, Context, PassSpec, Stage, Target, canonical
+from et_passkit.contracts.parts import Part, Preset
+from et_passkit.contracts.spec import CORE, Context, PassSpec, canonical
+from et_passkit.contracts.step import Step
+from et_passkit.contracts.target import Target
 from et_passkit.contracts.version import VERSION
 
 HOST = "et-passkit"
@@ -31,16 +35,11 @@ class Plugin:
     distribution: str
     version: str
     _manager: pluggy.PluginManager | BaseException
-    host_versions: SpecifierSet = field(default_factory=SpecifierSet)
 
     def __str__(self) -> str:
         return f"{self.distribution} {self.version}"
 
-    @property
-    def predates_probes(self) -> bool:
-        return self.distribution != HOST and self.host_versions.contains("0.1.0")
-
-    def passes(self, context: Context) -> list[tuple[Stage, PassSpec]]:
+    def steps(self, context: Context) -> list[Step]:
         found = []
         for stage, hook in hookspecs.STAGE_HOOKS.items():
             for spec in self._call(hook, context, _as_specs) or ():
@@ -48,8 +47,11 @@ class Plugin:
                     raise self._fault(
                         f"it declares {spec.name}, but the namespace {CORE!r} is the host's"
                     )
-                found.append((stage, spec))
+                found.append(Step(spec, stage, self.distribution, self.version))
         return found
+
+    def parts(self, context: Context) -> list[Part | Preset]:
+        return self._call("declare_parts", context, _as_parts) or []
 
     def target(self) -> Target | None:
         return self._call("declare_target", Context(self.name), _as_target)
@@ -84,22 +86,19 @@ def load(entry: importlib_metadata.EntryPoint) -> Plugin:
     metadata = entry.dist.metadata
     identity = canonical(entry.name), metadata["Name"], metadata["Version"]
     try:
-        versions = _host_versions(metadata.get_all("Requires-Dist") or [])
-        return Plugin(*identity, _register(entry.load()), versions)
+        _require_this_host(metadata.get_all("Requires-Dist") or [])
+        return Plugin(*identity, _register(entry.load()))
     except (Exception, SystemExit) as error:  # An SDK may exit when it finds no licence.
         return Plugin(*identity, error)
 
 
-def _host_versions(requirements: list[str]) -> SpecifierSet:
-    """Those that a plugin accepts. Checked before the import, which would fail obscurely."""
-    accepted = SpecifierSet()
+def _require_this_host(requirements: list[str]) -> None:
+    """Before the import, which would fail obscurely."""
     for wanted in filter(None, map(_HOST_REQUIREMENT.fullmatch, requirements)):
         if not SpecifierSet(wanted["versions"]).contains(VERSION, prereleases=True):
             raise PasskitError(
                 f"it needs {HOST}{wanted['versions']}, and {VERSION} is installed. Upgrade {HOST}"
             )
-        accepted &= wanted["versions"]
-    return accepted
 
 
 def _register(module: object) -> pluggy.PluginManager:
@@ -117,12 +116,15 @@ def _register(module: object) -> pluggy.PluginManager:
     return manager
 
 
-def _as_specs(result: Any) -> list[PassSpec]:
-    specs = [result] if isinstance(result, PassSpec) else list(result)
-    for spec in specs:
-        if not isinstance(spec, PassSpec):
-            raise PasskitError(f"it gave {spec!r}; wrap each pass in a PassSpec")
-    return specs
+def _listed(kind: Any, advice: str, result: Any) -> list[Any]:
+    items = [result] if isinstance(result, kind) else list(result)
+    if wrong := [item for item in items if not isinstance(item, kind)]:
+        raise PasskitError(f"it gave {wrong[0]!r}; {advice}")
+    return items
+
+
+_as_specs = partial(_listed, PassSpec, "wrap each pass in a PassSpec")
+_as_parts = partial(_listed, Part | Preset, "wrap each part in a Part or a Preset")
 
 
 def _as_target(result: Any) -> Target:

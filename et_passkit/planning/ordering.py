@@ -7,10 +7,11 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.errors import PasskitError, did_you_mean
 from et_passkit.contracts.hookspecs import STAGE_HOOKS
-from et_passkit.contracts.spec import STAGES
+from et_passkit.contracts.spec import CALIBRATED, STAGES
 from et_passkit.contracts.step import Step
+from et_passkit.planning.catalog import Catalog
 
 
 def order(steps: Sequence[Step]) -> list[Step]:
@@ -25,9 +26,24 @@ def order(steps: Sequence[Step]) -> list[Step]:
     ]
 
 
-def _phase(step: Step) -> tuple[int, int]:
-    """A pass that names no seam keeps its place in its stage, as `Plan.preprocess` runs it."""
-    return step.depth if step.spec.seam else 0, STAGES.index(step.stage)
+def require_spelled(steps: Sequence[Step], catalog: Catalog) -> None:
+    """A constraint on an absent pass is ignored, so a misspelt one would be too."""
+    offered = {step.name for step in catalog.steps}
+    for step in steps:
+        for relation, name in [*_constraints(step), *(("unless", n) for n in step.spec.unless)]:
+            if name in offered:
+                continue
+            namespace = name.partition(".")[0]
+            installed = {known for known, _ in catalog.installed}
+            if name not in installed and any(n.startswith(f"{namespace}.") for n in installed):
+                raise PasskitError(
+                    f"{step.name} ({step.distribution}) has {relation}={name!r}, and {namespace} "
+                    f"has no such pass.{did_you_mean(name, installed)} Mend that, or disable it."
+                )
+
+
+def _phase(step: Step) -> tuple[int, int, int]:
+    return step.depth, STAGES.index(step.stage), (None, *CALIBRATED).index(step.spec.calibrated)
 
 
 def _order_phase(steps: dict[str, Step], namesakes: dict[str, list[Step]]) -> Iterator[Step]:
@@ -75,18 +91,16 @@ def _constraints(step: Step) -> list[tuple[str, str]]:
 def _check_phases(step: Step, relation: str, others: list[Step]) -> None:
     if any((_phase(other) < _phase(step)) == (relation == "after") for other in others):
         return
-    other = others[0]
-    if _phase(step)[0] != _phase(other)[0]:
-        raise PasskitError(
-            f"{step.name} ({step.distribution}) runs {_place(step)} and cannot run {relation} "
-            f"{other.name}, which runs {_place(other)}. Remove the constraint, or disable one."
-        )
     raise PasskitError(
-        f"{step.name} ({step.distribution}) comes from {STAGE_HOOKS[step.stage]} and cannot "
-        f"run {relation} {other.name}, which comes from {STAGE_HOOKS[other.stage]}. Remove the "
-        "constraint, move one pass to the other hook, or disable one."
+        f"{step.name} ({step.distribution}) {_place(step)} and cannot run {relation} "
+        f"{others[0].name}, which {_place(others[0]).rstrip(',')}. Remove the constraint, move "
+        "one of the passes, or disable one."
     )
 
 
 def _place(step: Step) -> str:
-    return f"at the backend's seam {step.spec.seam!r}" if step.spec.seam else "before any seam"
+    if step.depth:
+        seam = f"seam {step.spec.seam!r}" if step.spec.seam else "first seam"
+        return f"comes from {STAGE_HOOKS[step.stage]}, for the backend's {seam},"
+    graph = step.spec.calibrated and f", calibrated on the {step.spec.calibrated} graph,"
+    return f"comes from {STAGE_HOOKS[step.stage]}{graph or ''}"

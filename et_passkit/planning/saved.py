@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import tomllib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, did_you_mean
 
-_KIND, _VERSION = "et-passkit plan", 1
+_KIND, _VERSION = "et-passkit plan", 2
 _INTRODUCTION = "For et-passkit lower --plan, or et_passkit.load_plan. It may be edited."
 
 
@@ -37,6 +38,10 @@ class SavedMix:
     layers: tuple[SavedLayer, ...] = ()
     weight_levels: dict[str, int] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if wrong := [name for name, levels in self.weight_levels.items() if levels < 1]:
+            raise ValueError(f"it gives {wrong[0]} no levels, where it needs 1 or more")
+
 
 @dataclass(frozen=True)
 class SavedMethod:
@@ -49,34 +54,44 @@ class SavedMethod:
 
 @dataclass(frozen=True)
 class SavedData:
-    """The command's calibration data. Its paths start from the file's folder."""
+    """Calibration data that lies in files. A path may begin with ``METHOD=``."""
 
     calibration: tuple[str, ...] = ()
-    mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
+    reader: str | None = None
+    reader_options: dict[str, Any] = field(default_factory=dict)
+
+    def paths_for(self, method: str) -> list[Path]:
+        return [path for name, path in map(of_method, self.calibration) if name in ("", method)]
+
+    def moved(self, move: Callable[[str], Any]) -> SavedData:
+        pairs = map(of_method, self.calibration)
+        return replace(self, calibration=tuple(f"{n and n + '='}{move(str(p))}" for n, p in pairs))
 
 
-@dataclass(frozen=True)
-class Choices:
-    """What a lowering adds to the arguments of `plan`."""
-
-    quantizer: str | None = None
-    quantized_io: bool = False
-    overrides: dict[str, str] = field(default_factory=dict)
-    methods: dict[str, SavedMethod] = field(default_factory=dict)
+def of_method(text: str) -> tuple[str, Path]:
+    """Read ``[METHOD=]PATH``. The method is empty if there is none."""
+    method, equals, rest = text.partition("=")
+    is_named = equals and method.strip().isidentifier() and not Path(text).exists()
+    return (method.strip(), Path(rest).expanduser()) if is_named else ("", Path(text))
 
 
 @dataclass(frozen=True, kw_only=True)
-class SavedPlan(Choices):
+class SavedPlan:
     """``plugins`` has the version of each distribution that gave a pass."""
 
     target: str
+    quantizer: str | None = None
+    quantized_io: bool = False
+    simulator: str | None = None
+    cost_model: str | None = None
+    overrides: dict[str, str] = field(default_factory=dict)
+    methods: dict[str, SavedMethod] = field(default_factory=dict)
     fallbacks: tuple[str, ...] = ()
     passes: tuple[str, ...] | None = None
     disable: tuple[str, ...] = ()
     target_options: dict[str, Any] = field(default_factory=dict)
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
-    data: SavedData = SavedData()
+    data: SavedData = field(default_factory=SavedData)
     plugins: dict[str, str] = field(default_factory=dict)
 
     def to_toml(self) -> str:
@@ -105,6 +120,8 @@ class SavedPlan(Choices):
                 f"{path} has version {version!r}, and this release reads up to {_VERSION}. "
                 "Upgrade et-passkit."
             )
+        if version == 1 and isinstance(files := data.get("data"), dict):
+            files["reader_options"] = {k: v for k in ("mean", "std") if (v := files.pop(k, None))}
         try:
             saved = msgspec.convert(data, cls)
             _reject_unknown(data, asdict(saved))

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, did_you_mean
-from et_passkit.contracts.spec import Context, Option, Target, canonical, resolve
+from et_passkit.contracts.spec import Context, canonical, resolve
+from et_passkit.contracts.target import Option, Target
 
 SRAM, FLASH = "sram_kib", "flash_kib"
 _SIZES = (

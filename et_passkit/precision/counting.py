@@ -9,16 +9,27 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import arguments, op_name, operand, passes_on, readers
 from et_passkit.engine.program import Program
 from et_passkit.precision.groups import WIDE_COST, Group, computes_floats
 from et_passkit.precision.moves import Conversions
-from et_passkit.toolchain import OperatorCost
+from et_passkit.toolchain.parts import CostModel, Estimate, LoweredMethod, OperatorCost
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.interpreter import Eager
 
 UNIT = "weighted operations"
 _ELEMENT_COST = 32  # In multiplications, of which an NPU does that many for each element written.
+
+
+class Operations(CostModel):
+    """Our count, for any target. It knows nothing of the chip, or of the layers' widths."""
+
+    def estimate(self, method: LoweredMethod) -> Estimate | None:
+        assert method.source is not None
+        inputs = pytree.tree_leaves(method.source.example_inputs)
+        costs = Counts(Program(method.source), inputs, is_wide=False).costs
+        return Estimate(sum(cost.value for cost in costs), UNIT, operators=costs)
 
 
 class Counts:

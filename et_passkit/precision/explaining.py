@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 from torch.fx import Node
 
+from et_passkit.calibration.weights import weights_of
 from et_passkit.contracts.spec import INT8
 from et_passkit.engine.ops import is_tensor, written_as
 from et_passkit.engine.program import Program
 from et_passkit.precision.moves import Mix, Move
 from et_passkit.precision.planner import Planner
-from et_passkit.quantization.layers import Layer, layer_of
+from et_passkit.quantization.layers import Layer, layer_of, spelled
 from et_passkit.quantization.overrides import Override, Overrides
+from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.quantization import Choice
 from et_passkit.verification.noise import decibels
 
@@ -29,6 +32,21 @@ def overridden(program: Program, overrides: Overrides) -> dict[Override, list[Ch
         reason = f"the override {override.key!r}"
         found[override].append(Choice(*layer, _operators(own), override.preset, reason))
     return found
+
+
+def replayed(scheme: Scheme, unfolded: Program) -> list[Choice]:
+    """The layers that a saved mix decides."""
+    layers = map(layer_of, unfolded.nodes() if scheme.layers else ())
+    levels: dict[Layer, int | None] = {one: None for one in layers if spelled(one) in scheme.layers}
+    for weight in weights_of(unfolded) if scheme.levels else ():
+        if (count := scheme.levels.get(weight.name, math.inf)) < weight.largest_code:
+            levels[layer_of(weight.layer)] = int(count)
+    return [
+        Choice(
+            *one, (), scheme.layers.get(spelled(one), scheme.default), "the saved plan", levels[one]
+        )
+        for one in sorted(levels, key=spelled)
+    ]
 
 
 def searched(planner: Planner, taken: Sequence[Move], unit: str) -> list[Choice]:

@@ -10,12 +10,12 @@ from typing import Any
 from torch.fx import Node
 
 from et_passkit.accuracy.sources import lossy_quantizes
+from et_passkit.calibration.weights import Weight, weights_of
 from et_passkit.engine.ops import is_tensor, operand, value
 from et_passkit.engine.program import Program
 from et_passkit.quantization.layers import Layer, is_dequantize, is_quantize, layer_of
 from et_passkit.quantization.overrides import Overrides
-from et_passkit.quantization.weights import Weight, weights_of
-from et_passkit.toolchain import OperatorCost
+from et_passkit.toolchain.parts import OperatorCost
 
 WIDE_COST = 2  # Twice the bits take a multiplier, or a bus, twice as long.
 

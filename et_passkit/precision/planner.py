@@ -5,24 +5,26 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from et_passkit.accuracy.work import operations
+from et_passkit.calibration.rounding import Rounder, grams_for
+from et_passkit.calibration.statistics import Watch, gather
+from et_passkit.calibration.weights import Rounded, Weight
 from et_passkit.contracts.spec import INT8
 from et_passkit.engine.program import Program
+from et_passkit.planning.saved import SavedLayer, SavedMix
 from et_passkit.precision.counting import Counts
 from et_passkit.precision.groups import Group, groups_of, merged
 from et_passkit.precision.moves import Mix, Move, best_moves
 from et_passkit.precision.preview import Preview
-from et_passkit.quantization.rounding import Rounder
+from et_passkit.quantization.layers import spelled
 from et_passkit.quantization.scheme import Scheme
-from et_passkit.quantization.weights import Rounded, Weight
 from et_passkit.reporting.progress import Progress
-from et_passkit.toolchain import OperatorCost
+from et_passkit.toolchain.parts import OperatorCost
 
 Batches = Sequence[Sequence[Any]]
 
@@ -75,7 +77,9 @@ class Planner:
         has_moves = self.is_wide or self._coarse
         watched = [weight for group in self.groups for weight in group.weights if has_moves]
         progress("Watching the layers' inputs", 0, 1)
-        self._rounder = Rounder(unfolded, watched, calibration)
+        grams = grams_for(watched)
+        gather(unfolded, [Watch(grams)] if grams else [], calibration, {})
+        self._rounders = {layer: Rounder(gram) for layer, gram in grams.items()}
         self._rounded = functools.cache(self._round)
         self._weight_share = functools.cache(_weight_share)
         self.noise = functools.cache(self._noise)
@@ -108,14 +112,12 @@ class Planner:
         )
         return sum(saved) - mix.converting(self._conversions)
 
-    def scheme(self, moves: Sequence[Move]) -> Scheme:
+    def saved(self, moves: Sequence[Move], holds_out: bool) -> SavedMix:
         mix = Mix.of(moves)
-        layers = {layer: INT8 for group in mix.narrowed for layer in group.layers}
-        weights = {weight.name: rounded for weight, rounded in self._weights(mix)}
-        levels = {
-            w.name: count for group, count in self._levels(mix).items() for w in group.weights
-        }
-        return replace(self.start, layers=layers, weights=weights, levels=levels)
+        layers = sorted({spelled(layer) for group in mix.narrowed for layer in group.layers})
+        levels = {w.name: n for group, n in self._levels(mix).items() for w in group.weights}
+        narrow = tuple(SavedLayer(*layer, INT8) for layer in layers)
+        return SavedMix(self.start.default, holds_out, narrow, dict(sorted(levels.items())))
 
     def _noise(self, moves: tuple[Move, ...]) -> float:
         mix = Mix.of(moves)
@@ -157,7 +159,7 @@ class Planner:
         return [group for group in self.groups if group in mix.narrowed or not self.is_wide]
 
     def _round(self, weight: Weight, levels: int) -> Rounded:
-        return self._rounder.round(weight, weight.steps_for(levels))
+        return self._rounders[weight.layer].round(weight, weight.steps_for(levels))
 
 
 def _nodes(groups: Iterable[Group]) -> set[Node]:

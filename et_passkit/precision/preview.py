@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.accuracy.metrics import Outputs, worst_db
 from et_passkit.engine.ops import operand
 from et_passkit.engine.program import Program
 from et_passkit.precision.edges import Edge
@@ -16,6 +15,7 @@ from et_passkit.quantization.layers import is_dequantize, is_quantize
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.noise import noise_of
+from et_passkit.verification.outputs import Outputs, worst_db
 
 
 class Preview:

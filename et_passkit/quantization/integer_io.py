@@ -13,16 +13,17 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from et_passkit.contracts.errors import PasskitError
+from et_passkit.data.calls import Call
 from et_passkit.engine import Draft, Program, QuantParams, forks, is_tensor, operand, value
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.quantization import output_qparams, qparams_of
 from et_passkit.engine.sizes import dim_order, example_size
-from et_passkit.quantization.calibration import Call
 from et_passkit.quantization.layers import is_dequantize
 from et_passkit.reporting.deployment import IO, Port
 from et_passkit.verification.interpreter import Eager
 
 _OPS = torch.ops.quantized_decomposed
+_MOST_BATCHES = 64
 
 
 class IntegerEdges(ExportedProgramPassBase):
@@ -36,7 +37,10 @@ class IntegerEdges(ExportedProgramPassBase):
     """
 
     def __init__(self, quantized: ExportedProgram, calls: Sequence[Call]) -> None:
-        self._quantized, self._batches = quantized, list(map(pytree.tree_leaves, calls))
+        self._quantized, self._batches = (
+            quantized,
+            list(map(pytree.tree_leaves, calls[:_MOST_BATCHES])),
+        )
         self.inputs: dict[int, QuantParams] = {}
         self.outputs: dict[int, QuantParams] = {}
 

@@ -35,6 +35,12 @@ def layer_of(node: Node) -> Layer:
     return locate(located), module_call(located)[1]
 
 
+def spelled(layer: Layer) -> tuple[str, str]:
+    """Without the folder of the model's file, which differs from one machine to the next."""
+    location, module = layer
+    return module, str(location or "")
+
+
 def _is_located(node: Node) -> bool:
     computes = node.op == "call_function" and not (is_quantize(node) or is_dequantize(node))
     return computes and bool(locate(node) and node.meta.get("nn_module_stack"))

@@ -13,8 +13,7 @@ from torch.fx import Node
 from et_passkit.contracts.errors import PasskitError, did_you_mean
 from et_passkit.contracts.spec import FLOAT, canonical
 from et_passkit.engine.program import Program
-from et_passkit.planning.catalog import Catalog
-from et_passkit.planning.presets import preset_name
+from et_passkit.planning.parts import Parts
 from et_passkit.quantization.layers import nearest_located
 
 
@@ -35,7 +34,7 @@ class Overrides:
     entries: tuple[Override, ...] = ()
 
     @classmethod
-    def read(cls, given: Any, program: Program, catalog: Catalog) -> Overrides:
+    def read(cls, given: Any, program: Program, parts: Parts) -> Overrides:
         if not isinstance(given or {}, Mapping):
             raise PasskitError(
                 f"overrides is a {type(given).__name__}. Give presets by module name or type, as "
@@ -45,7 +44,7 @@ class Overrides:
             return cls()
         types = dict(sorted({module for node in program.nodes() for module in _modules(node)}))
         entries = (
-            _override(key, preset_name(FLOAT if preset is None else preset, catalog), types)
+            _override(key, parts.preset_name(FLOAT if preset is None else preset), types)
             for key, preset in given.items()
         )
         return cls(tuple(sorted(entries, key=lambda entry: not entry.is_by_type)))

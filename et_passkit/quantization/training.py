@@ -11,16 +11,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torchao.quantization import pt2e
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from et_passkit.contracts.errors import PasskitError
-from et_passkit.engine import Program, internals, op_name, operand
+from et_passkit.data.calls import Call, in_order_of
+from et_passkit.engine import Program, op_name, operand
 from et_passkit.engine.internals import pytree
-from et_passkit.quantization.calibration import Call, in_order_of
-from et_passkit.quantization.pt2e import computed_from
+from et_passkit.quantization.pt2e import Pt2e, tensors_of
+from et_passkit.toolchain.base import Toolchain
 
-TRAINED = "et_passkit.trained"
-"""The key of a finished program's ``meta``, under which it has its `Origin`."""
 _RANGE_OBSERVERS = (pt2e.MinMaxObserver, pt2e.HistogramObserver, pt2e.PerChannelMinMaxObserver)
 
 
@@ -162,7 +160,7 @@ def _fake_quantizer(observer: Any, is_weight: bool) -> torch.nn.Module:
     return twin
 
 
-def finished(trained: Trainable, call: Call | None) -> ExportedProgram:
+def finished(trained: Trainable, call: Call | None, toolchain: Toolchain) -> ExportedProgram:
     """The quantized program. ``trained`` stays as it is, and can be trained further."""
     call = trained.example if call is None else in_order_of(trained.example, call)
     usual, given = (
@@ -179,10 +177,9 @@ def finished(trained: Trainable, call: Call | None) -> ExportedProgram:
             rounding = module.get_submodule(str(node.target))
             if isinstance(rounding, pt2e.FakeQuantize):
                 rounding.activation_post_process(Program(module).stored(weight))
-    converted = convert_pt2e(module, fold_quantize=False)
-    internals.fold_quantized_weights(
-        converted, computed_from(Program(converted).mutated, converted)
-    )
-    program = torch.export.export(converted, *call)
-    program.graph_module.meta[TRAINED] = trained.origin
-    return program
+    steps = Pt2e(toolchain, None)
+    converted = steps.converted(Program(module))
+    state = {
+        name: item for name, item in tensors_of(converted).items() if name in converted.mutated
+    }
+    return steps.exported(converted, state, call, None)

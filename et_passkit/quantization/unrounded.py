@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
 from et_passkit.engine.program import Program
 from et_passkit.quantization.layers import is_dequantize, is_quantize
-from et_passkit.verification.evaluator import Semantics
+from et_passkit.verification.evaluator import Hook, Semantics
+from et_passkit.verification.interpreter import Eager
 
 
 def rounding_only_at(program: Program, active: Collection[Node]) -> Semantics:
@@ -23,4 +25,9 @@ def rounding_only_at(program: Program, active: Collection[Node]) -> Semantics:
             return NotImplemented
         return args[0].clone() if node in written else args[0]
 
-    return Semantics((kernel,))
+    return Semantics((kernel,), skips_observers=True)
+
+
+def unrounded(program: Program, floats: Mapping[str, Any] | None = None, *hooks: Hook) -> Eager:
+    """The float model that a graph stands for. ``floats`` has the weights that were rounded."""
+    return Eager(program, replace(rounding_only_at(program, ()), hooks=hooks), floats)

@@ -13,6 +13,10 @@ Progress = Callable[[str, int, int], None]
 """``progress(label, done, total)``"""
 
 
+def silent(label: str, done: int, total: int) -> None:
+    """The progress that shows nothing."""
+
+
 def narrate(log: TextIO, label: str, done: int, total: int) -> None:
     """A line for each tenth of the work, which suits a pipe or a file."""
     if total > 1 and done * 10 % total < 10:
@@ -33,7 +37,7 @@ def reporter(progress: bool | Progress, is_long: bool = False) -> Iterator[Progr
     from rich import progress as bars
 
     if not (progress and console.Console(stderr=True).is_terminal):
-        yield partial(narrate, sys.stderr) if progress and is_long else lambda *_: None
+        yield partial(narrate, sys.stderr) if progress and is_long else silent
         return
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
     with (

@@ -21,7 +21,7 @@ _REMARKS_SHOWN = 5  # For each pass, so that a table stays on one screen. The JS
 
 @dataclass
 class ReportData(Observer):
-    """What each pass did. The other fields are of the latest lowering, where it measured them.
+    """What each pass did, and for a lowering, what was measured of its result.
 
     Attributes:
         unmeasured: Why there is no ``accuracy``, if a lowering had a reason.
@@ -85,9 +85,24 @@ class ReportData(Observer):
         return _FORMAT.load(text, cls, required=("target", "passes"))
 
 
-def forget_lowering(report: ReportData) -> None:
-    report.cost = report.accuracy = report.quantization = report.io = report.firmware = None
-    report.unmeasured, report.on_cpu, report.profile, report.methods = "", [], [], {}
+def sum_up(report: ReportData) -> None:
+    """For several methods: the sum of their costs, and the worst accuracy."""
+    if not (reports := report.methods.values()):
+        return
+    report.on_cpu = [remark for one in reports for remark in one.on_cpu]
+    measured = [one.accuracy for one in reports if one.accuracy]
+    report.accuracy = min(measured, key=lambda accuracy: accuracy.sqnr_db, default=None)
+    report.unmeasured = next((one.unmeasured for one in reports if one.unmeasured), "")
+    costs = [one.cost for one in reports if one.cost]
+    estimated = [cost for cost in costs if cost.estimate is not None]
+    report.cost = Cost(
+        delegates=sum(cost.delegates for cost in costs),
+        cpu_operators=sum(cost.cpu_operators for cost in costs),
+        estimate=sum(cost.estimate or 0 for cost in estimated) if estimated else None,
+        unit=estimated[0].unit if estimated else "",
+        sram_kib=max((c.sram_kib for c in costs if c.sram_kib is not None), default=None),
+        sqnr_db=report.accuracy.sqnr_db if report.accuracy else None,
+    )
 
 
 def remark_lines(speaker: str, remarks: Iterable[Remark]) -> list[str]:

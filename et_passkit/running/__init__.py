@@ -1,1 +1,1 @@
-"""Apply a pipeline's passes to a program, verify each, and keep the evidence of a failure."""
+"""Apply a schedule's passes to a program, verify each, and keep the evidence of a failure."""

@@ -11,7 +11,6 @@ import functools
 import inspect
 import re
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -21,7 +20,8 @@ import importlib_metadata
 import torch
 from torch.export import ExportedProgram
 
-from et_passkit.contracts.errors import PasskitWarning, VerificationError, describe
+from et_passkit.contracts.errors import VerificationError, describe, warn
+from et_passkit.contracts.internal import Internal, intercepted
 from et_passkit.contracts.spec import PassSpec, Scope, Stage
 from et_passkit.contracts.step import Step
 from et_passkit.engine import values
@@ -29,12 +29,11 @@ from et_passkit.engine.comparison import Difference, same_program
 from et_passkit.engine.foreign import Sandbox
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program
-from et_passkit.planning.pipeline import Pipeline
+from et_passkit.planning.schedule import Schedule
 from et_passkit.reporting.records import PassRecord, Verdict
 from et_passkit.running.checkpoints import ModuleCheckpoint, ProgramCheckpoint
 from et_passkit.running.runner import Inputs, with_difference
-from et_passkit.toolchain import Toolchain
-from et_passkit.toolchain.interception import intercepted
+from et_passkit.toolchain.base import Toolchain
 from et_passkit.verification.change import Change
 from et_passkit.verification.comparison import Mismatch, WrongValues
 from et_passkit.verification.dynamic_sizes import DynamicSizes
@@ -45,13 +44,13 @@ from et_passkit.verification.verifier import Verifier
 
 
 @contextmanager
-def auditing(pipeline: Pipeline, toolchain: Toolchain, inputs: Inputs) -> Iterator[None]:
+def auditing(schedule: Schedule, toolchain: Toolchain, inputs: Inputs) -> Iterator[None]:
     """Audit what the toolchain's backend does meanwhile, if the plan asks for it."""
-    if not pipeline.settings.audit:
+    if not schedule.settings.audit:
         yield
         return
     with ExitStack() as patches:
-        audit = Audit(pipeline, inputs, patches)
+        audit = Audit(schedule, inputs, patches)
         toolchain.audit(audit)
         try:
             yield
@@ -70,10 +69,13 @@ class Audit:
         is_quantized: Whether any graph so far was. Later ones may hold that only in annotations.
     """
 
-    def __init__(self, pipeline: Pipeline, inputs: Inputs, patches: ExitStack) -> None:
-        self.pipeline, self.inputs, self._patches = pipeline, inputs, patches
+    def __init__(self, schedule: Schedule, inputs: Inputs, patches: ExitStack) -> None:
+        self.schedule, self.inputs, self._patches = schedule, inputs, patches
         self.error: VerificationError | None = None
         self.has_looked = self.is_quantized = False
+
+    def wrap(self, internal: Internal, around: Callable[..., Any]) -> None:
+        self._patches.enter_context(internal.wrapped(around))
 
     def intercept(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         if name in vars(owner):
@@ -110,19 +112,19 @@ class Audit:
     def announce(self, graph_pass: Any, stage: Stage, name: str) -> Step:
         spec = PassSpec(
             ".".join(
-                re.sub(r"\W", "_", part) for part in (self.pipeline.catalog.context.target, name)
+                re.sub(r"\W", "_", part) for part in (self.schedule.catalog.context.target, name)
             ),
             graph_pass,
             assumes_finite=True,
         )
         step = Step(spec, stage, *_distribution(graph_pass.__module__.partition(".")[0]))
-        for observer in self.pipeline.settings.observers:
+        for observer in self.schedule.settings.observers:
             observer.before_pass(step)
         return step
 
     def tell(self, record: PassRecord, error: VerificationError | None = None) -> None:
         record = replace(record, is_audited=True)
-        for observer in self.pipeline.settings.observers:
+        for observer in self.schedule.settings.observers:
             if error:
                 observer.pass_failed(record, error)
             else:
@@ -213,7 +215,7 @@ class _Trail:
     def _fail(
         self, step: Step, record: PassRecord, before: Program | None, cause: Mismatch
     ) -> Program | None:
-        goes_on = self.audit.pipeline.settings.on_failure == "rollback"
+        goes_on = self.audit.schedule.settings.on_failure == "rollback"
         rolls_back = goes_on and self.can_roll_back
         what = f"changed the program's meaning: {str(cause).rstrip('.')}"
         if not cause.node and (hunk := next((h for h in record.hunks if h.location), None)):
@@ -232,7 +234,7 @@ class _Trail:
         if not goes_on:
             self.audit.error = error
             raise error
-        warnings.warn(message, PasskitWarning, stacklevel=2)
+        warn(message)
         if not rolls_back or before is None:
             return None
         self.latest = before

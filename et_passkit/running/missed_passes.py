@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
-from et_passkit.contracts.errors import PasskitWarning
+from et_passkit.contracts.errors import warn
 from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, values
 from et_passkit.engine.ops import op_name, operand
 from et_passkit.engine.program import Program
 from et_passkit.engine.rewrite import Draft
-from et_passkit.planning.pipeline import Pipeline
+from et_passkit.planning.schedule import Schedule
 from et_passkit.running.applying import apply
 
 
-def warn_about_missed_passes(pipeline: Pipeline, program: Program, steps: Sequence[Step]) -> None:
+def warn_about_missed_passes(schedule: Schedule, program: Program, steps: Sequence[Step]) -> None:
     """Warn, once for each plan, if any of the steps would have changed the float graph."""
-    unreported = [step for step in steps if step.name not in pipeline.missed]
+    unreported = [step for step in steps if step.name not in schedule.missed]
     floats = _without_quantization(program) if unreported else program
     missed = [step.name for step in unreported if _would_apply(step, floats)]
     if missed:
-        pipeline.missed.update(missed)
-        warnings.warn(
+        schedule.missed.update(missed)
+        warn(
             f"The graph is already quantized, too late for {', '.join(missed)}. Give the float "
             "model and its quantizer to et_passkit.lower, or call "
-            f"et_passkit.plan({pipeline.catalog.name!r}).pre_quant(...) before prepare_pt2e.",
-            PasskitWarning,
-            stacklevel=2,
+            f"et_passkit.plan({schedule.catalog.name!r}).pre_quant(...) before prepare_pt2e."
         )
 
 

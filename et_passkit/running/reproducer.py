@@ -31,19 +31,17 @@ from et_passkit.engine import forks, internals
 from et_passkit.engine.annotations import annotations_of
 from et_passkit.engine.program import Program
 from et_passkit.engine.values import dynamic_shapes_of
-from et_passkit.planning.pipeline import Pipeline
+from et_passkit.planning.schedule import Schedule
 from et_passkit.reporting.files import staged
 from et_passkit.reporting.formats import Format
 
 _FORMAT = Format("et-passkit reproducer", 2)
 _MANIFEST = "reproducer.json"
-# Where release 0.1 kept the public classes that a pickled annotation or option may be of.
-_MOVED_MODULES = {
-    "et_passkit.errors": "et_passkit.contracts.errors",
-    "et_passkit.spec": "et_passkit.contracts.spec",
-    "et_passkit.step": "et_passkit.contracts.step",
-    "et_passkit.observer": "et_passkit.reporting.observer",
+# Where earlier releases kept the public classes that a pickled annotation or option may be of.
+_MOVED = {
+    f"et_passkit.{name}" for name in "errors spec step observer records contracts.spec".split()
 }
+_RENAMED = {("et_passkit.engine.quantization", "Grid"): "QuantParams"}
 
 
 class Manifest(msgspec.Struct, rename={"pass_name": "pass"}):
@@ -77,7 +75,7 @@ class Reproducer:
     @classmethod
     def of(
         cls,
-        pipeline: Pipeline,
+        schedule: Schedule,
         name: str,
         stage: Stage,
         program: Program,
@@ -87,23 +85,23 @@ class Reproducer:
     ) -> Reproducer:
         packages = ("et-passkit", "executorch", "torch")
         manifest = Manifest(
-            target=pipeline.catalog.name,
+            target=schedule.catalog.name,
             pass_name=name,
             stage=stage,
             scope=program.scope,
             dialect="edge" if program.is_edge else "aten",
             captured_module=program.exported is None,
-            plan=[other.name for other in pipeline.steps],
+            plan=[other.name for other in schedule.steps],
             error=error,
             versions={
                 "python": platform.python_version(),
                 **{name: importlib_metadata.version(name) for name in packages},
-                **{other.distribution: other.version for other in pipeline.steps},
+                **{other.distribution: other.version for other in schedule.steps},
             },
             limit_db=limit_db,
-            target_options=dict(pipeline.catalog.context.options),
+            target_options=dict(schedule.catalog.context.options),
         )
-        options = {other.name: dict(other.spec.options) for other in pipeline.steps}
+        options = {other.name: dict(other.spec.options) for other in schedule.steps}
         return cls(manifest, program.exported or _export(program, inputs), inputs, options)
 
     def write_inside(self, parent: str | PathLike[str]) -> Path:
@@ -115,8 +113,7 @@ class Reproducer:
         )
 
     def write(self, folder: Path) -> Path:
-        program = forks.fork(Program(self.program))
-        forks.generate_code(program)
+        program = Program(forks.runnable_copy(self.program))
         by_module = [
             {node.name: annotations_of(node) for node in module.graph.nodes if annotations_of(node)}
             for module in program.modules()
@@ -166,7 +163,8 @@ class Reproducer:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(_MOVED_MODULES.get(module, module), name)
+        name = _RENAMED.get((module, name), name)
+        return super().find_class("et_passkit" if module in _MOVED else module, name)
 
 
 def _export(captured: Program, inputs: Sequence[Any]) -> ExportedProgram:

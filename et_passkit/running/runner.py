@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.export import ExportedProgram
 
-from et_passkit.contracts.errors import PassError, PasskitWarning, VerificationError, describe
+from et_passkit.contracts.errors import PassError, VerificationError, describe, warn
 from et_passkit.contracts.spec import resolve
 from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, values
 from et_passkit.engine.comparison import Difference
 from et_passkit.engine.program import Program
-from et_passkit.planning.pipeline import Pipeline
+from et_passkit.planning.schedule import Schedule
 from et_passkit.reporting.records import PassRecord, Verdict
 from et_passkit.running.applying import Applied, apply, context_of
 from et_passkit.running.reproducer import Reproducer
@@ -40,6 +39,10 @@ def with_difference(record: PassRecord, difference: Difference, rewrites: int = 
     return replace(record, rewrites=rewrites, added=added, removed=removed, hunks=hunks)
 
 
+class Undone(Exception):
+    """A change is right, and still not worth keeping. The argument is the `Remark` on why."""
+
+
 @dataclass(frozen=True)
 class Backend:
     """How the backend runs a program at one of its seams, and what it would cost there."""
@@ -49,17 +52,17 @@ class Backend:
 
 
 class Runner:
-    """Takes one program through some of a pipeline's steps. That program is never changed.
+    """Takes one program through some of a schedule's steps. That program is never changed.
 
     Attributes:
         modified: What the latest pass said about its change, if it was a foreign one that said so.
     """
 
     def __init__(
-        self, pipeline: Pipeline, program: Program, inputs: Inputs, backend: Backend | None = None
+        self, schedule: Schedule, program: Program, inputs: Inputs, backend: Backend | None = None
     ) -> None:
-        self._pipeline = pipeline
-        self._settings = pipeline.settings
+        self._schedule = schedule
+        self._settings = schedule.settings
         self._program = program
         self._inputs = inputs
         self._backend = backend
@@ -87,7 +90,7 @@ class Runner:
     @functools.cached_property
     def _semantics(self) -> Semantics:
         # A later pass describes how the earlier one's graph is run, so it comes first.
-        specs = [s.spec for s in reversed(self._pipeline.steps) if self._backend or not s.spec.seam]
+        specs = [s.spec for s in reversed(self._schedule.steps) if self._backend or not s.spec.seam]
         kernels = tuple(resolve(spec.kernel) for spec in specs if spec.kernel)
         if self._backend and self._backend.kernel:
             kernels += (self._backend.kernel,)
@@ -111,6 +114,7 @@ class Runner:
             return self._fail(step, record, PassError, f"failed: {describe(cause)}", cause)
         self.modified = applied.modified
         record = replace(record, seconds=time.perf_counter() - started, remarks=applied.remarks)
+        unchanged = record
 
         if applied.program is not before:
             difference = Difference.between(before, applied.program)
@@ -123,16 +127,21 @@ class Runner:
             except Mismatch as cause:
                 what = f"changed the program's meaning: {cause}"
                 return self._fail(step, record, VerificationError, what, cause)
+            except Undone as undone:
+                record = replace(unchanged, remarks=(*record.remarks, *undone.args))
+                return self._tell(replace(record, verify_seconds=time.perf_counter() - started))
             verdict = replace(verdict, detail="; ".join(filter(None, (verdict.detail, figures))))
             record = replace(record, verdict=verdict, verify_seconds=time.perf_counter() - started)
             self._program = applied.program
+        return self._tell(record)
+
+    def _tell(self, record: PassRecord) -> None:
         for observer in self._settings.observers:
             observer.after_pass(record)
-        return None
 
     def _apply(self, step: Step) -> tuple[Applied, str]:
         """With the vendor's figures, if they decided what is kept."""
-        attempt = functools.partial(apply, step, self._program, self._pipeline.catalog.steps)
+        attempt = functools.partial(apply, step, self._program, self._schedule.catalog.steps)
         if self._weigher and step.spec.tunable:
             return self._weigher.best(self._program, attempt)
         return attempt(), ""
@@ -141,7 +150,7 @@ class Runner:
         if not self._settings.verify:
             return Verdict("unchecked", "verification is off")
         with context_of(step):
-            change = Change(difference, step.spec, step.predates_probes)
+            change = Change(difference, step.spec)
             if self._backend and self._backend.kernel:
                 return check_on_codes(change, self._verifier, self._semantics, self._example)
             return self._verifier.check(change)
@@ -168,13 +177,13 @@ class Runner:
             observer.pass_failed(record, error)
         if not rollback:
             raise error from (cause.__cause__ if isinstance(cause, Mismatch) else cause)
-        warnings.warn(str(error), PasskitWarning, stacklevel=2)
+        warn(str(error))
 
     def _leave_reproducer(self, step: Step, error: PassError) -> None:
         assert self._settings.reproducers is not None
         try:
             reproducer = Reproducer.of(
-                self._pipeline, step.name, step.stage, self._program, self._example, str(error)
+                self._schedule, step.name, step.stage, self._program, self._example, str(error)
             )
             error.reproducer = reproducer.write_inside(self._settings.reproducers)
             note = f"A reproducer is in {error.reproducer}."

@@ -13,7 +13,7 @@ from torch.fx import Node
 from et_passkit.contracts.errors import PassError, PasskitError
 from et_passkit.engine.ops import is_tensor
 from et_passkit.engine.program import Program
-from et_passkit.planning.pipeline import Pipeline
+from et_passkit.planning.schedule import Schedule
 from et_passkit.running.reproducer import Reproducer
 from et_passkit.running.runner import Runner
 from et_passkit.running.subgraph import extract_subgraph
@@ -22,16 +22,16 @@ from et_passkit.verification.interpreter import node_values
 from et_passkit.verification.samples import EXAMPLE, Sample, synthesize
 
 
-def rerun(reproducer: Reproducer, pipeline: Pipeline) -> None:
+def rerun(reproducer: Reproducer, schedule: Schedule) -> None:
     """Raises the pass's `PassError` if it still fails."""
     manifest = reproducer.manifest
-    steps = [s for s in pipeline.steps if (s.name, s.stage) == (manifest.pass_name, manifest.stage)]
+    steps = [s for s in schedule.steps if (s.name, s.stage) == (manifest.pass_name, manifest.stage)]
     if not steps:
         raise PasskitError(
             f"{manifest.pass_name} is no longer in the stage {manifest.stage}. Install the "
             f"versions that the reproducer was written with: {manifest.versions}."
         )
-    Runner(pipeline, Program(reproducer.subject(), manifest.scope), reproducer.inputs).run(steps)
+    Runner(schedule, Program(reproducer.subject(), manifest.scope), reproducer.inputs).run(steps)
 
 
 def minimized(nodes: list[Node], fails: Callable[[list[Node]], bool]) -> list[Node]:
@@ -48,9 +48,9 @@ def minimized(nodes: list[Node], fails: Callable[[list[Node]], bool]) -> list[No
     return nodes
 
 
-def smallest_failing(whole: Reproducer, pipeline: Pipeline) -> Reproducer | None:
+def smallest_failing(whole: Reproducer, schedule: Schedule) -> Reproducer | None:
     """None if the whole does not fail."""
-    failure, found = _failure(whole, pipeline), [whole]
+    failure, found = _failure(whole, schedule), [whole]
     if failure is None:
         return None
     program = Program(whole.program)
@@ -58,7 +58,7 @@ def smallest_failing(whole: Reproducer, pipeline: Pipeline) -> Reproducer | None
 
     def fails(nodes: list[Node]) -> bool:
         candidate = _part(whole, program, nodes, values)
-        again = candidate and _failure(candidate, pipeline)
+        again = candidate and _failure(candidate, schedule)
         if not (candidate and again and _kind(again) == _kind(failure)):
             return False
         manifest = msgspec.structs.replace(whole.manifest, error=str(again))
@@ -69,9 +69,9 @@ def smallest_failing(whole: Reproducer, pipeline: Pipeline) -> Reproducer | None
     return found[-1]
 
 
-def _failure(reproducer: Reproducer, pipeline: Pipeline) -> PassError | None:
+def _failure(reproducer: Reproducer, schedule: Schedule) -> PassError | None:
     try:
-        rerun(reproducer, pipeline)
+        rerun(reproducer, schedule)
     except PassError as error:
         return error
     return None

@@ -1,4 +1,4 @@
-"""Run each stage of a pipeline on the kind of object that ExecuTorch has at that stage."""
+"""Run each stage of a schedule on the kind of object that ExecuTorch has at that stage."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, internals
 from et_passkit.engine.ops import operator_named
 from et_passkit.engine.program import Program
-from et_passkit.planning.pipeline import Pipeline
+from et_passkit.planning.schedule import Schedule
 from et_passkit.running.missed_passes import warn_about_missed_passes
 from et_passkit.running.runner import Inputs, Runner
 
@@ -31,22 +31,22 @@ class EdgePasses(ExportedProgramPassBase):
 
     snapshots: list[Program] | None = None
 
-    def __init__(self, pipeline: Pipeline, stages: Sequence[Stage], inputs: Inputs = None) -> None:
-        self._pipeline = pipeline
+    def __init__(self, schedule: Schedule, stages: Sequence[Stage], inputs: Inputs = None) -> None:
+        self._schedule = schedule
         self._stages = stages
         self._inputs = inputs
 
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
         given = Program(exported_program)
-        result = Runner(self._pipeline, given, self._inputs).run(
-            self._pipeline.select(self._stages)
+        result = Runner(self._schedule, given, self._inputs).run(
+            self._schedule.select(self._stages)
         )
         if self.snapshots is not None and result is not given:
             self.snapshots[:] = forks.fork(given), forks.fork(result)
         return ExportedProgramPassResult(result.source, result is not given)
 
 
-def pre_quant(pipeline: Pipeline, captured: Any, inputs: Inputs) -> Any:
+def pre_quant(schedule: Schedule, captured: Any, inputs: Inputs) -> Any:
     if not isinstance(captured, GraphModule | ExportedProgram):
         raise PasskitError(
             f"pre_quant takes an ExportedProgram or its module, not a {type(captured).__name__}. "
@@ -58,44 +58,44 @@ def pre_quant(pipeline: Pipeline, captured: Any, inputs: Inputs) -> Any:
             "pre_quant takes an ATen graph, and this one is in the edge dialect. "
             "Call it before to_edge, or use transform."
         )
-    result = Runner(pipeline, given, inputs).run(pre_quant_steps(pipeline, given))
-    if _is_too_late(pipeline, given):
-        warn_about_missed_passes(pipeline, result, pipeline.select(["pre_quant"]))
+    result = Runner(schedule, given, inputs).run(pre_quant_steps(schedule, given))
+    if _is_too_late(schedule, given):
+        warn_about_missed_passes(schedule, result, schedule.select(["pre_quant"]))
     return _private(result, given)
 
 
-def pre_quant_steps(pipeline: Pipeline, program: Program) -> list[Step]:
+def pre_quant_steps(schedule: Schedule, program: Program) -> list[Step]:
     """On a quantized graph, only the passes that run on edge too: no other knows about q/dq."""
-    steps = pipeline.select(["pre_quant"])
-    on_edge = {step.name for step in pipeline.catalog.steps if step.stage in EDGE_STAGES}
+    steps = schedule.select(["pre_quant"])
+    on_edge = {step.name for step in schedule.catalog.steps if step.stage in EDGE_STAGES}
     return (
         [step for step in steps if step.name in on_edge]
-        if _is_too_late(pipeline, program)
+        if _is_too_late(schedule, program)
         else steps
     )
 
 
-def _is_too_late(pipeline: Pipeline, program: Program) -> bool:
-    return program.is_quantized and not pipeline.settings.ignores_quantization
+def _is_too_late(schedule: Schedule, program: Program) -> bool:
+    return program.is_quantized and not schedule.settings.ignores_quantization
 
 
-def compile_config(pipeline: Pipeline, base: EdgeCompileConfig | None) -> EdgeCompileConfig:
-    emitted = (operator_named(name) for step in pipeline.steps for name in step.spec.emits)
+def compile_config(schedule: Schedule, base: EdgeCompileConfig | None) -> EdgeCompileConfig:
+    emitted = (operator_named(name) for step in schedule.steps for name in step.spec.emits)
     return internals.admitting_config(base or EdgeCompileConfig(), emitted)
 
 
-def transform(pipeline: Pipeline, edge: EdgeProgramManager, inputs: Inputs) -> EdgeProgramManager:
+def transform(schedule: Schedule, edge: EdgeProgramManager, inputs: Inputs) -> EdgeProgramManager:
     if not isinstance(edge, EdgeProgramManager):
         raise PasskitError(
             f"transform takes an EdgeProgramManager, not a {type(edge).__name__}. "
             "Make one with executorch.exir.to_edge."
         )
     with our_errors_unwrapped():
-        passes = [EdgePasses(pipeline, EDGE_STAGES, inputs)]
-        return edge.transform(passes, compile_config(pipeline, edge.compile_config))
+        passes = [EdgePasses(schedule, EDGE_STAGES, inputs)]
+        return edge.transform(passes, compile_config(schedule, edge.compile_config))
 
 
-def preprocess(pipeline: Pipeline, program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
+def preprocess(schedule: Schedule, program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise PasskitError(
             f"preprocess takes an edge ExportedProgram, not a {type(program).__name__}. "
@@ -108,16 +108,13 @@ def preprocess(pipeline: Pipeline, program: ExportedProgram, inputs: Inputs) -> 
         )
     given = Program(program, "delegate")
     return _private(
-        Runner(pipeline, given, inputs).run(pipeline.select(EDGE_STAGES, "delegate")), given
+        Runner(schedule, given, inputs).run(schedule.select(EDGE_STAGES, "delegate")), given
     )
 
 
 def _private(result: Program, given: Program) -> Any:
     """Always a copy, since quantizers and backends go on to change what they are given."""
-    if result is given:
-        result = forks.fork(given)
-        forks.generate_code(result)
-    return result.source
+    return forks.runnable_copy(given.source) if result is given else result.source
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from torch.export import ExportedProgram
@@ -12,8 +12,9 @@ from et_passkit.engine.forks import weight_nodes
 from et_passkit.engine.ops import written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
-from et_passkit.reporting.records import Remark
+from et_passkit.reporting.records import Cost, Remark
 from et_passkit.running.applying import Applied
+from et_passkit.search.loop import Search
 
 Attempt = Callable[[Mapping[str, str]], Applied]
 """Runs the pass, but not at these anchors, for these reasons."""
@@ -24,46 +25,44 @@ _MOST_WORK = 5_000_000  # For one pass to try its sites one by one.
 
 
 class Weigher:
+    """Remembers the estimate of what it kept, which is where the next pass starts."""
+
     def __init__(self, cost: Callable[[ExportedProgram], float]) -> None:
         self._estimate = cost
-        self._costs: dict[Program, float] = {}
+        self._kept: dict[Program, float] = {}
 
     def best(self, before: Program, attempt: Attempt) -> tuple[Applied, str]:
         """The cheapest result that was found, and the figures if it is not ``before``."""
-        applied = attempt({})
-        if applied.program is before:
-            return applied, ""
+        if (whole := attempt({})).program is before:
+            return whole, ""
+        search: Search[Mapping[str, str], tuple[Applied, float]] = Search(
+            lambda refused: self._priced(attempt(refused) if refused else whole),
+            lambda tried: Cost(-len(tried.candidate), 0, tried.result[1]),  # Less change wins ties.
+        )
+        reasons: dict[str, str] = {}
+
+        def without_each_site() -> Iterator[list[Mapping[str, str]]]:
+            yield [{}]
+            sites = whole.anchors
+            for site in sites if 1 < len(sites) <= _MOST_WORK / _work(before) else ():
+                with_it = search.best.result[1]
+                yield [{**reasons, site: ""}]
+                if search.best is search.trials[-1]:
+                    reasons[site] = _no_gain(search.best.result[1], with_it)
+
         try:
-            old, sites = self._cost(before), applied.anchors
-            if len(sites) > 1 and len(sites) * _work(before) <= _MOST_WORK:
-                applied = self._without_losers(applied, attempt)
-            new = self._cost(applied.program)
-        except _NoEstimateError as error:  # The pass is for speed, so the model can do without it.
-            return _declined(before, applied, f"the vendor's compiler fails ({error})"), ""
-        if new < old or applied.program is before:
-            return applied, f"the vendor's estimate falls from {old:,.0f} to {new:,.0f}"
-        return _declined(before, applied, _no_gain(old, new)), ""
+            old = self._priced(Applied(before))[1]
+            applied, new = search.run(without_each_site()).result
+        except Exception as error:  # The pass is for speed, so the model can do without it.
+            return _declined(before, whole, f"the vendor's compiler fails ({describe(error)})"), ""
+        applied = replace(applied, remarks=attempt(reasons).remarks) if reasons else applied
+        if new >= old and applied.program is not before:
+            applied, new = _declined(before, applied, _no_gain(old, new)), old
+        self._kept = {applied.program: new}
+        return applied, f"the vendor's estimate falls from {old:,.0f} to {new:,.0f}"
 
-    def _without_losers(self, best: Applied, attempt: Attempt) -> Applied:
-        refused: dict[str, str] = {}
-        for site in best.anchors:
-            trial = attempt({**refused, site: ""})
-            without, with_it = self._cost(trial.program), self._cost(best.program)
-            if without <= with_it:
-                best, refused[site] = trial, _no_gain(without, with_it)
-        return replace(best, remarks=attempt(refused).remarks) if refused else best
-
-    def _cost(self, program: Program) -> float:
-        if program not in self._costs:
-            try:
-                self._costs[program] = self._estimate(program.source)
-            except Exception as error:
-                raise _NoEstimateError(describe(error)) from error
-        return self._costs[program]
-
-
-class _NoEstimateError(Exception):
-    pass
+    def _priced(self, applied: Applied) -> tuple[Applied, float]:
+        return applied, self._kept.get(applied.program) or self._estimate(applied.program.source)
 
 
 def _no_gain(old: float, new: float) -> str:

@@ -1,1 +1,1 @@
-"""Try alternative plans, and keep the cheapest."""
+"""The one loop that every search runs. Nothing here imports torch."""

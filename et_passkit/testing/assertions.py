@@ -11,15 +11,16 @@ from executorch.exir import to_edge
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from et_passkit.api.plan import Plan, plan
-from et_passkit.api.report import Report
+from et_passkit.api.plan import Plan, plan, targets_of
 from et_passkit.contracts.errors import PassError
-from et_passkit.contracts.spec import Context, PassSpec, Scope, Stage, Target
+from et_passkit.contracts.spec import Context, PassSpec, Scope, Stage
 from et_passkit.contracts.step import Step
+from et_passkit.contracts.target import Target
 from et_passkit.engine.program import Program
-from et_passkit.planning.catalog import Catalog
-from et_passkit.planning.ordering import order
-from et_passkit.planning.pipeline import Settings
+from et_passkit.planning.catalog import Catalog, catalog
+from et_passkit.planning.ordering import order, require_spelled
+from et_passkit.planning.parts import Parts
+from et_passkit.planning.schedule import Schedule, Settings
 from et_passkit.reporting.records import PassRecord
 from et_passkit.testing.running import assert_same_meaning
 
@@ -40,14 +41,20 @@ class Outcome:
         return "\n".join(map(str, self.record.remarks))
 
 
-def plan_of(*specs: PassSpec, stage: Stage = "post_quant", **settings: Any) -> Plan:
+def plan_of(
+    *specs: PassSpec, stage: Stage = "post_quant", target: str | None = None, **settings: Any
+) -> Plan:
     """A plan of passes that need not be installed. Pre-quant ones run on a quantized graph too.
 
-    ``settings`` are `plan`'s ``verify``, ``on_failure``, ``reproducers`` and ``observers``.
+    With a ``target``, `lower` uses its toolchain and parts. ``settings`` are `plan`'s ``verify``,
+    ``on_failure``, ``reproducers`` and ``observers``.
     """
     steps = tuple(Step(spec, stage, "this test", "") for spec in specs)
-    found = Catalog(Context(specs[0].namespace), Target(), steps, ())
-    return Plan(found, Settings(**settings, ignores_quantization=True), tuple(order(steps)))
+    context = Context(specs[0].namespace)
+    found = catalog(target) if target else Catalog(context, Target(), (), Parts(context, Target()))
+    require_spelled(steps, found := replace(found, steps=steps))
+    own = Settings(**settings, ignores_quantization=True)
+    return Plan((Schedule(found, own, tuple(order(steps))),))
 
 
 def assert_pass(
@@ -79,8 +86,8 @@ def assert_pass(
     __tracebackhide__ = True
     alone = plan_alone(name, target, stage, options)
     (step,) = alone.steps
-    if step.spec.seam:
-        raise AssertionError(f"{step.name} runs only inside its backend. Test it through lower.")
+    if step.spec.seam or step.spec.calibrated:
+        raise AssertionError(f"{step.name} needs its backend, or data. Test it through lower.")
     exported = torch.export.export(model, tuple(inputs), dynamic_shapes=dynamic_shapes)
     try:
         if step.stage == "pre_quant":
@@ -114,10 +121,12 @@ def assert_pass(
 
 def plan_alone(name: str | PassSpec, target: str | None, stage: Stage | None, options: Any) -> Plan:
     if isinstance(name, PassSpec):
-        spec = replace(name, options={**name.options, **(options or {})})
+        spec = replace(
+            name, options={**name.options, **(options or {})}, after=(), before=(), unless=()
+        )
         return plan_of(spec, stage=stage or "post_quant")
     found = plan(target or name.partition(".")[0], only=[name], options={name: options or {}})
     steps = tuple(step for step in found.steps if stage in (None, step.stage))
     if not steps:
         raise AssertionError(f"{name} is not in the stage {stage}")
-    return replace(found, steps=steps[-1:], report=Report())
+    return Plan((replace(targets_of(found)[0], steps=steps[-1:]),))

@@ -9,14 +9,14 @@ from executorch.exir import EdgeProgramManager, to_edge
 from executorch.exir.pass_base import ExportPass
 from torch.export import ExportedProgram
 
-from et_passkit.api.plan import Plan, pipeline_of
+from et_passkit.api.plan import Plan, schedule_of
 from et_passkit.contracts.errors import describe
 from et_passkit.contracts.spec import EDGE_STAGES
 from et_passkit.contracts.step import Step
 from et_passkit.engine.comparison import same_program
 from et_passkit.engine.forks import fork
 from et_passkit.engine.program import Program
-from et_passkit.planning.pipeline import Pipeline
+from et_passkit.planning.schedule import Schedule
 from et_passkit.running.applying import apply, context_of
 from et_passkit.running.runner import Runner
 from et_passkit.running.stages import pre_quant_steps
@@ -39,13 +39,13 @@ def check_case(case: Case, plans: list[Plan]) -> list[Finding]:
     aten, edge, delegate = Program(exported), Program(stock), Program(stock, "delegate")
     compared, ran = [aten, edge], []
     for plan, given in itertools.product(plans, (aten, edge, delegate)):
-        pipeline = pipeline_of(plan)
-        edge_steps = pipeline.select(EDGE_STAGES, given.scope)
-        steps = pre_quant_steps(pipeline, aten) if given is aten else edge_steps
+        schedule = schedule_of(plan)
+        edge_steps = schedule.select(EDGE_STAGES, given.scope)
+        steps = pre_quant_steps(schedule, aten) if given is aten else edge_steps
         if (given, steps) in ran:  # The plans for two chips share most stages.
             continue
         ran.append((given, steps))
-        result = _run_stage(pipeline, steps, given, found)
+        result = _run_stage(schedule, steps, given, found)
         # The eager model knows nothing of what a backend's annotations and operators mean.
         is_portable = given is not delegate and not any(step.spec.kernel for step in steps)
         if is_portable and not any(same_program(result, other) for other in compared):
@@ -57,12 +57,12 @@ def check_case(case: Case, plans: list[Plan]) -> list[Finding]:
 
 
 def _run_stage(
-    pipeline: Pipeline, steps: list[Step], program: Program, found: list[Finding]
+    schedule: Schedule, steps: list[Step], program: Program, found: list[Finding]
 ) -> Program:
     runner, original, others = (
-        Runner(pipeline, program, None),
+        Runner(schedule, program, None),
         fork(program),
-        pipeline.catalog.steps,
+        schedule.catalog.steps,
     )
     for step in steps:
         try:

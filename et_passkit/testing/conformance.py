@@ -38,7 +38,7 @@ from et_passkit.planning.discovery import load
 for entry in importlib_metadata.entry_points(group="et_passkit"):
     if entry.name.casefold() == sys.argv[1]:
         plugin = load(entry)
-        plugin.passes(et_passkit.Context(plugin.name))
+        plugin.steps(context := et_passkit.Context(plugin.name)), plugin.parts(context)
         plugin.target() and plugin.target().missing()
 print(*sorted({"torch", "executorch"} & sys.modules.keys()))
 """
@@ -117,7 +117,7 @@ def _check_job(index: int) -> list[Finding]:
 
 def _plans(name: str, requested: str) -> Iterator[Plan]:
     own = (plugin for plugin in discover() if plugin.name == name)
-    specs = [spec for plugin in own for _, spec in plugin.passes(Context(name))]
+    specs = [step.spec for plugin in own for step in plugin.steps(Context(name))]
     others = {target for spec in specs for target in spec.targets} - {name, "core"}
     for target in (requested, *sorted(others)):
         offered = plan(target)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the quantize operators.
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.nn import functional

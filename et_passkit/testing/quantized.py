@@ -8,22 +8,26 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from et_passkit.accuracy.metrics import Outputs, compare
-from et_passkit.api.plan import Plan
+from et_passkit.api.plan import Plan, schedule_of
 from et_passkit.api.plan import plan as make_plan
-from et_passkit.api.toolchains import toolchain_of
-from et_passkit.contracts.spec import PassSpec
+from et_passkit.calibration.calibrator import Calibrator
+from et_passkit.contracts.parts import VENDORS_INT8
+from et_passkit.contracts.spec import INT8, PassSpec
+from et_passkit.data.calls import as_call
 from et_passkit.engine.internals import pytree
-from et_passkit.quantization.calibration import as_call
-from et_passkit.quantization.pt2e import observe
+from et_passkit.lowering.toolchains import toolchain_of
+from et_passkit.planning.schedule import Schedule
+from et_passkit.quantization.pt2e import Pt2e
+from et_passkit.quantization.scheme import Scheme
 from et_passkit.testing.assertions import plan_alone
-from et_passkit.toolchain import Toolchain
+from et_passkit.toolchain.base import Toolchain
+from et_passkit.verification.outputs import Outputs, compare
 
 Draw = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
 
@@ -71,23 +75,22 @@ def assert_quantizes_like_stock(
     __tracebackhide__ = True
     plan = name if isinstance(name, Plan) else plan_alone(name, target, "pre_quant", None)
     stock, earlier = torch.export.export(model, tuple(inputs)), len(plan.report.passes)
-    ours = plan.pre_quant(stock)
-    if not any(record.changed for record in plan.report.passes[earlier:]):
-        raise AssertionError(f"no pass fired, so there is nothing to compare\n{plan.report}")
+    ours, schedule = plan.pre_quant(stock), schedule_of(plan).adding([VENDORS_INT8])
     # With a quantizer of the caller's, the vendor's toolchain need not be installed.
-    owner = plan if target is None else make_plan(target)
-    toolchain = Toolchain(owner.context) if quantizer else toolchain_of(owner)
+    owner = schedule if target is None else schedule_of(make_plan(target))
+    toolchain = Toolchain(owner.catalog.context) if quantizer else toolchain_of(owner)
+    flows = (stock, replace(schedule, steps=())), (ours, schedule)
     with toolchain.session():
         make = quantizer or toolchain.quantizer
         figures = {}
         for kind, draw in DISTRIBUTIONS.items():
             batches = _batches(inputs, draw)
             expected = _outputs(copy.deepcopy(model), batches)
-            first, second = (
-                min(output.sqnr_db for output in compare(expected, _quantized(p, make(), batches)))
-                for p in (stock, ours)
-            )
+            found = (_quantized(*flow, Pt2e(toolchain, make()), batches) for flow in flows)
+            first, second = (min(o.sqnr_db for o in compare(expected, own)) for own in found)
             figures[kind] = first, second
+    if not any(record.changed for record in plan.report.passes[earlier:]):
+        raise AssertionError(f"no pass fired, so there is nothing to compare\n{plan.report}")
     if worse := {kind: pair for kind, pair in figures.items() if not pair[1] >= pair[0] - limit_db}:
         losses = (f"{kind} inputs go from {a:.1f} to {b:.1f} dB" for kind, (a, b) in worse.items())
         raise AssertionError(f"Once quantized, {'; '.join(losses)}")
@@ -109,6 +112,9 @@ def _outputs(module: Callable[..., Any], batches: list[Any]) -> Outputs:
         return [pytree.tree_map_only(torch.Tensor, torch.clone, outputs) for outputs in calls]
 
 
-def _quantized(program: ExportedProgram, quantizer: Any, batches: list[Any]) -> Outputs:
-    calibrated, _ = observe(program, quantizer, map(as_call, batches))
-    return _outputs(convert_pt2e(calibrated), batches)
+def _quantized(program: ExportedProgram, schedule: Schedule, pt2e: Pt2e, batches: Any) -> Outputs:
+    calls, int8 = list(map(as_call, batches)), Scheme({INT8: VENDORS_INT8}, INT8)
+    calibrator = Calibrator(schedule, pt2e, calls[0], calls, int8)
+    return _outputs(
+        calibrator.quantize(program, calibrator.calibrate(program))[0].module(), batches
+    )

@@ -26,7 +26,7 @@ _OUTLIER_RATIO = 8  # The largest of a million normal errors is about seven time
 
 def on_runtime(edge: EdgeProgramManager) -> Callable[..., list[Any]]:
     """Serialise a program and load it. The function gives a list of outputs and keeps state."""
-    run = execution.on_runtime(edge.exported_program())
+    run = execution.on_runtime(execution.plain_method(edge.exported_program()))
     return lambda *inputs: run(pytree.tree_leaves(inputs))
 
 

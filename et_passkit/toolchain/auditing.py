@@ -8,11 +8,15 @@ from typing import Any, Protocol
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from et_passkit.contracts.internal import Internal
 from et_passkit.contracts.spec import Scope, Stage
 
 
 class Auditor(Protocol):
     """Verifies passes that run in a backend's own pass managers. See `Toolchain.audit`."""
+
+    def wrap(self, internal: Internal, around: Callable[..., Any]) -> None:
+        """`Internal.wrapped`, until the lowering ends."""
 
     def intercept(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Until the lowering ends, ``owner.name(*args)`` calls ``around(original, *args)``.

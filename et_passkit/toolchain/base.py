@@ -1,13 +1,11 @@
-"""What `lower` needs from a vendor: a partitioner, a quantizer, and any steps of its own."""
+"""A vendor's way from a float program to a partitioned one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-import torch
 from executorch import exir
 from executorch.exir import (
     EdgeCompileConfig,
@@ -15,64 +13,38 @@ from executorch.exir import (
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
 )
-from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.internal import intercepted
 from et_passkit.contracts.spec import Context
+from et_passkit.engine.internals import unchecked_manager
 from et_passkit.toolchain.auditing import Auditor
-from et_passkit.toolchain.interception import intercepted
+from et_passkit.toolchain.patches import REPORT_REJECT
 from et_passkit.toolchain.seams import Seams
-
-
-@dataclass(frozen=True)
-class OperatorCost:
-    """A part of an `Estimate`, in its unit.
-
-    Attributes:
-        node: The node that causes it, in any graph that has kept the model's source lines.
-        floor: What would be left if its weights took no time to read. Give it only if the compiler
-            compresses weights, so that fewer levels are read faster.
-        bound: ``"compute"`` or ``"memory"``, if the compiler says which it waits for.
-        is_guessed: The compiler did not name the node, which is that of a neighbour.
-    """
-
-    node: Node
-    value: float
-    floor: float | None = None
-    bound: str = ""
-    is_guessed: bool = False
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A vendor's cost for all delegates of a model. Lower is better."""
-
-    value: float
-    unit: str
-    sram_kib: float | None = None
-    operators: Sequence[OperatorCost] = field(default=(), repr=False, compare=False)
 
 
 class Toolchain:
     """Subclass this and name it in `Target`. As it stands, it lowers to the portable kernels.
 
     Attributes:
-        simulator: What runs the vendor's delegates on this machine, as reports are to name it.
-        has_own_kernels: The result calls kernels that only the device has, and no delegate. It is
-            simulated on their definitions in PyTorch.
-        always_estimates: `estimate` costs little and disturbs nothing, so `lower` uses it too.
         survives_fork: The compiler works in a forked process, so `tune` may use every core.
+        folds_weights: Weights are stored as codes. False leaves each in float, behind a quantize.
         method: The name under which the method that is being lowered will be serialised.
     """
 
-    simulator: ClassVar[str] = ""
-    has_own_kernels: ClassVar[bool] = False
-    always_estimates: ClassVar[bool] = False
     survives_fork: ClassVar[bool] = False
+    folds_weights: ClassVar[bool] = True
     method: str = "forward"
+
+    def __init_subclass__(cls) -> None:
+        if unused := sorted({"run", "estimate", "has_own_kernels"} & vars(cls).keys()):
+            raise PasskitError(
+                f"Nothing would use {cls.__name__}.{unused[0]}: simulators and cost models come "
+                "from the hook declare_parts. The CHANGELOG.md of et-passkit shows the step."
+            )
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -97,6 +69,18 @@ class Toolchain:
             f"The plugin for {self.context.target} cannot choose a preset for each layer. Use "
             "quantizer='int8' without overrides, or pass a Quantizer."
         )
+
+    def prepare_pt2e(self, module: GraphModule, quantizer: Any) -> GraphModule:
+        """Add the observers. ``module`` is private and may change."""
+        from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+        return prepare_pt2e(module, quantizer)
+
+    def convert_pt2e(self, observed: GraphModule) -> GraphModule:
+        """Turn observers into q/dq. Leave the weights unfolded, for the passes that round them."""
+        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+        return convert_pt2e(observed, fold_quantize=False)
 
     def compile_config(self) -> EdgeCompileConfig:
         """The config to use when the user gives none."""
@@ -140,18 +124,8 @@ class Toolchain:
         edge = exir.to_edge_transform_and_lower(named, passes, list(partitioners), **options)
         if self.method == "forward":
             return edge
-        unchecked = replace(edge.compile_config, _check_ir_validity=False)
-        return EdgeProgramManager(edge.exported_program(self.method), None, unchecked)
-
-    def estimate(
-        self, lower: Callable[[], EdgeProgramManager]
-    ) -> tuple[EdgeProgramManager, Estimate | None]:
-        """Call ``lower`` once, and collect what the vendor's compiler says meanwhile."""
-        return lower(), None
-
-    def prefers_less_memory(self) -> bool:
-        """Whether the user has told the compiler that SRAM counts for more than time."""
-        return False
+        program = edge.exported_program(self.method)
+        return unchecked_manager({"forward": program}, None, edge.compile_config)
 
     def to_executorch(
         self, edge: EdgeProgramManager, config: ExecutorchBackendConfig
@@ -173,27 +147,14 @@ class Toolchain:
             refused(node, reason)
             report(reporter, node, reason)
 
-        return self.intercept(WhyNoPartitionReporter, "report_reject", listen)
-
-    def run(
-        self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]
-    ) -> Sequence[torch.Tensor]:
-        """Compute one call of a delegate, in a process of its own that is free to abort.
-
-        Without this method, delegates run on the ExecuTorch runtime if that has their backend.
-        """
-        raise NotImplementedError
-
-    def cannot_run(self, delegate: LoweredBackendModule) -> str | None:
-        """Why `run` cannot take a delegate here, if there is a reason."""
-        return None
+        return REPORT_REJECT.wrapped(listen)
 
     def intercept(
         self, owner: Any, name: str, around: Callable[..., Any]
     ) -> AbstractContextManager[None]:
         """In it, this thread's calls of ``owner.name(*args)`` go to ``around(original, *args)``.
 
-        This is for you to call, where your backend has no other way to hand something out.
+        An `Internal` does the same, and also checks the function and that it is reached.
         """
         return intercepted(owner, name, around)
 

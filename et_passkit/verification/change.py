@@ -31,11 +31,8 @@ class Border:
 
 @dataclass(frozen=True)
 class Change:
-    """``tolerates_spread`` lets NaN reach more of a result that already held some."""
-
     difference: Difference
     spec: PassSpec
-    tolerates_spread: bool = False
 
     @functools.cached_property
     def is_exact(self) -> bool:

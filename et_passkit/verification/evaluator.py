@@ -45,11 +45,13 @@ class Semantics:
 
     Attributes:
         taps: By user, then by operand.
+        skips_observers: A called module is taken for an observer, which passes its operand on.
     """
 
     kernels: tuple[Kernel, ...] = ()
     hooks: tuple[Hook, ...] = ()
     taps: Mapping[Node, Mapping[Node, Tap]] = field(default_factory=dict)
+    skips_observers: bool = False
 
     def with_kernel(self, kernel: Kernel) -> Semantics:
         return replace(self, kernels=(*self.kernels, kernel))
@@ -86,6 +88,8 @@ class Evaluator(BranchInterpreter):
             return held if isinstance(held, torch.Tensor) else self.get_attr(node.target, (), {})
         if node.op == "call_module" and node.target == "_guards_fn":
             return None
+        if node.op == "call_module" and self._semantics.skips_observers:
+            return self.env[node.all_input_nodes[0]]
         if node.op != "call_function":
             raise CannotRun(node, f"{node.name} calls a module or method, which may hold state")
         try:

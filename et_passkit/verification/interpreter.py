@@ -78,9 +78,12 @@ class Eager:
         changed_state: What it left in the buffers that it changes.
     """
 
-    def __init__(self, program: Program, semantics: Semantics | None = None) -> None:
+    def __init__(
+        self, program: Program, semantics: Semantics | None = None, stored: Any = None
+    ) -> None:
+        """``stored`` has tensors by name, to use in place of the program's."""
         self._program, self._semantics = program, semantics or Semantics()
-        self._state = _initial_state(program)
+        self._state = _initial_state(program) | dict(stored or {})
         self.is_random = False
         self.changed_inputs: dict[int, torch.Tensor] = {}
         self.changed_state: list[torch.Tensor] = []

@@ -57,10 +57,7 @@ def allowance(
     # mask's infinity at a border is meant, though.
     old = tolerance.comparable(old)
     undefined = old.isnan() if at_border and sample.is_finite else ~old.isfinite()
-    if not undefined.any():
-        return allowed
-    spreads = change.tolerates_spread and not sample.is_finite and not at_border
-    return torch.inf if spreads else allowed.masked_fill(undefined, torch.inf)
+    return allowed.masked_fill(undefined, torch.inf) if undefined.any() else allowed
 
 
 class RoundingAnalysis:

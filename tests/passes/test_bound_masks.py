@@ -6,11 +6,9 @@ from torch import nn
 from torch.nn import functional
 
 import et_passkit
-from et_passkit.api.toolchains import toolchain_of
+from benchmarks import quantized as stretch
 from et_passkit.engine.internals import pytree
 from et_passkit.passes.attention_masks import BOUND_WHEN_CALIBRATING
-from et_passkit.quantization.calibration import as_call
-from et_passkit.quantization.pt2e import quantize
 from et_passkit.testing import assert_pass
 from et_passkit.verification.noise import sqnr_db
 
@@ -56,8 +54,8 @@ def bound(model, inputs, **expectations):
 
 
 def quantized(program, example, calibration=None):
-    quantizer = toolchain_of(et_passkit.plan("arm:ethos-u85-256")).quantizer()
-    return quantize(program, as_call(example), quantizer, calibration, None).program.module()
+    options = {"only": ["core.bound_masks"], "calibration": calibration}
+    return stretch.quantized(program, example, "arm:ethos-u85-256", **options).program.module()
 
 
 def is_marked(outcome):

@@ -4,7 +4,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-import et_passkit
 from et_passkit.testing import assert_pass
 
 LIMITS = {"when": [""], "max_stride": 3, "max_kernel": 6, "max_taps": 6}
@@ -83,9 +82,3 @@ def test_used_indices_are_a_remark():
 def test_a_matrix_past_the_limit_is_refused():
     outcome = split(nn.AdaptiveAvgPool1d(999), 1, 1, 2000, fires=False)
     assert "a matrix of 1,998,000 weights" in outcome.remarks
-
-
-def test_an_unknown_trait_gets_the_list():
-    plan = et_passkit.plan("arm", options={"core.split_pools": {"when": ["avg"]}})
-    with pytest.raises(et_passkit.PasskitError, match=r"'avg' is no trait\. Use average, max"):
-        plan.pre_quant(torch.export.export(nn.ReLU(), (torch.ones(2),)))

@@ -1,11 +1,16 @@
 """The hooks of the example backend."""
 
-from et_passkit import Context, PassSpec, Target, hookimpl
+from et_passkit import Context, Part, PassSpec, Target, hookimpl
 
 
 @hookimpl
 def declare_target(context: Context) -> Target:
     return Target(toolchain="et_passkit_example.toolchain:Example")
+
+
+@hookimpl
+def declare_parts(context: Context) -> list[Part]:
+    return [Part("simulator", "numpy", "et_passkit_example.toolchain:Npu", "The NPU, in NumPy")]
 
 
 @hookimpl

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 import torch
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
-from et_passkit import Toolchain
+from et_passkit import DelegateSimulator, Toolchain
 from et_passkit_example.partitioner import ExamplePartitioner
 from et_passkit_example.simulator import simulate
 
 
 class Example(Toolchain):
-    simulator = "the example's NumPy simulator"
-
     def partitioner(self, quantized: bool) -> ExamplePartitioner:
         return ExamplePartitioner()
+
+
+class Npu(DelegateSimulator):
+    description = "the example's NumPy simulator"
 
     def run(
         self, delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]

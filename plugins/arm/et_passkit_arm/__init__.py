@@ -6,8 +6,8 @@ import importlib.util
 import pkgutil
 from typing import Any
 
-from et_passkit import Context, PassSpec, Target, hookimpl
-from et_passkit_arm import board, legal, rules
+from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
+from et_passkit_arm.planning import board, legal, rules
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _CORTEX, _CORES = "cortex-m", "0 0plus 3 4 7 23 33 35p 55 85".split()
@@ -23,13 +23,26 @@ def declare_target(context: Context) -> Target:
         chip_of=_chip_of,
         toolchain=_toolchain,
         missing=_missing,
-        presets=rules.PRESETS,
         wide_preset="a16w8",
         widens_results=True,
         seams=rules.SEAMS,
         options=board.OPTIONS,
         check_options=board.checked,
     )
+
+
+@hookimpl
+def declare_parts(context: Context) -> list[Part | Preset]:
+    int8, at = Preset("int8", "The vendor's own 8-bit quantizer"), f"{__name__}.toolchain"
+    if _is_cortex_m(context):
+        kernels = f"{at}.cortex_m:ReferenceKernels"
+        return [int8, Part("simulator", "reference-kernels", kernels, "The kernels, in PyTorch")]
+    return [
+        int8,
+        *rules.PRESETS,
+        Part("simulator", "tosa", f"{at}.reference_model:ReferenceModel", "TOSA's reference model"),
+        Part("cost_model", "vela", f"{at}.vela_cycles:VelaCycles", "Vela's cycles and SRAM"),
+    ]
 
 
 @hookimpl
@@ -58,13 +71,13 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
     return [
         PassSpec(
             "arm.sum_keepdim",
-            "et_passkit_arm.sum_keepdim:SumKeepdim",
+            "et_passkit_arm.passes.edge.sum_keepdim:SumKeepdim",
             after=["core.remove_redundant_ops"],
             summary="Keep the rank in sums, as TOSA does, then squeeze",
         ),
         PassSpec(
             "arm.convert_by_product",
-            "et_passkit_arm.convert_by_product:ConvertByProduct",
+            "et_passkit_arm.passes.edge.convert_by_product:ConvertByProduct",
             after=["core.remove_redundant_ops"],
             summary="Change between 8 and 16 bits with a product, not a rescale",
             default=not _is_other_tosa_backend(context),
@@ -109,8 +122,8 @@ def _has_u55_limits(context: Context) -> bool:
 
 
 def _toolchain(context: Context) -> Any:
-    address = "cortex_m:CortexM" if _is_cortex_m(context) else "toolchain:EthosU"
-    return pkgutil.resolve_name(f"et_passkit_arm.{address}")(context)
+    address = "cortex_m:CortexM" if _is_cortex_m(context) else "ethos_u:EthosU"
+    return pkgutil.resolve_name(f"et_passkit_arm.toolchain.{address}")(context)
 
 
 def _is_cortex_m(context: Context) -> bool:

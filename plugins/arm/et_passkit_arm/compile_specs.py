@@ -11,8 +11,9 @@ from ethosu.vela import vela
 from ethosu.vela.errors import VelaError
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 
-from et_passkit import Context, PasskitError, Toolchain
-from et_passkit_arm.vela_config import merged_config
+from et_passkit import Context, PasskitError
+from et_passkit_arm import patches
+from et_passkit_arm.planning.vela_config import merged_config
 
 # The flags are serialised, and split at spaces. So they name no path of the user's.
 _OWN_CONFIG = "Board/board.ini"
@@ -39,15 +40,14 @@ def compile_spec_of(context: Context) -> Any:
     return spec
 
 
-def compiler_settings(toolchain: Toolchain, compile_spec: Any) -> Sequence[str]:
+def compiler_settings(compile_spec: Any) -> Sequence[str]:
     """The chip, the system and the options, as Vela hands them to its compiler."""
     found: list[str] = []
 
     def keep(_: Callable[..., Any], arch: Any, file: str, *settings: Any) -> None:
         found.extend(settings[:3])
 
-    # Vela reads its flags only on the way to compiling a file.
-    with toolchain.intercept(vela, "process_regor", keep):
+    with patches.VELA_PROCESS.wrapped(keep):
         try:
             vela.main([*" ".join(compile_spec.compiler_flags).split(), "unread.tosa"])
         except (VelaError, KeyError, ValueError) as error:

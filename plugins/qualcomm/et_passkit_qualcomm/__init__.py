@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from et_passkit import Context, Option, PassSpec, Preset, Target, hookimpl
+from et_passkit import Context, Option, Part, PassSpec, Preset, Target, hookimpl
 from et_passkit_qualcomm import legal
 
 _CHIPS = (
@@ -17,12 +17,13 @@ _CHIPS = (
 ).split()
 
 
-def _pass(name: str, summary: str, *after: PassSpec | str, **fields: Any) -> PassSpec:
-    """The pass ``qualcomm.some_name`` is the class ``SomeName`` in the module ``some_name``."""
+def _pass(module: str, summary: str, *after: PassSpec | str, **fields: Any) -> PassSpec:
+    """``qualcomm.some_name`` is ``SomeName`` in ``some_name.py``, by default in ``pre_quant/``."""
+    folder, _, name = module.rpartition(".")
     earlier = (item if isinstance(item, str) else item.name for item in after)
     return PassSpec(
         f"qualcomm.{name}",
-        f"{__name__}.{name}:{name.title().replace('_', '')}",
+        f"{__name__}.passes.{folder or 'pre_quant'}.{name}:{name.title().replace('_', '')}",
         after=["core.remove_redundant_ops", "core.fold_batch_norm", *earlier],
         summary=summary,
         **fields,
@@ -30,7 +31,7 @@ def _pass(name: str, summary: str, *after: PassSpec | str, **fields: Any) -> Pas
 
 
 PIXEL_UNSHUFFLE = _pass(
-    "recompose_pixel_unshuffle",
+    "both_stages.recompose_pixel_unshuffle",
     "Turn a spelled-out space-to-depth back into pixel_unshuffle",
     emits=["aten.pixel_unshuffle.default"],
 )
@@ -40,7 +41,7 @@ SPACE_TO_DEPTH = _pass(
     PIXEL_UNSHUFFLE,
 )
 DEPTH_TO_SPACE = _pass(
-    "recompose_depth_to_space",
+    "both_stages.recompose_depth_to_space",
     "Use pixel_shuffle for depth-to-space in any spelling or channel order",
     emits=["aten.pixel_shuffle.default"],
 )
@@ -52,7 +53,7 @@ CHANNEL_SHUFFLE = _pass(
     tunable=True,
 )
 PERMUTE_RANK = _pass(
-    "lower_permute_rank",
+    "both_stages.lower_permute_rank",
     "Do the remaining permutations of rank 6 and above within HTP's rank 5",
     PIXEL_UNSHUFFLE,
     SPACE_TO_DEPTH,
@@ -62,12 +63,12 @@ PERMUTE_RANK = _pass(
 GELU = _pass("recompose_gelu", "Turn a hand-written erf GELU into gelu")
 LAYER_NORM = _pass("recompose_layer_norm", "Turn a hand-written layer norm into layer_norm")
 RMS_NORM = _pass(
-    "respell_rms_norm",
+    "edge.respell_rms_norm",
     "Write a float RMS norm in the one form that the backend recomposes",
     scopes=["program"],
 )
 GUARD_RMS_NORM = _pass(
-    "guard_rms_norm", "Hide what the backend would mistake for an RMS norm", LAYER_NORM
+    "both_stages.guard_rms_norm", "Hide what the backend would mistake for an RMS norm", LAYER_NORM
 )
 GUARD_CASTS = _pass(
     "guard_casts",
@@ -81,7 +82,9 @@ GUARD_HADAMARD = _pass(
     DEPTH_TO_SPACE,
 )
 GUARD_MAX_POOL = _pass(
-    "guard_max_pool", "Restate the max pools that the backend gets wrong", "core.split_pools"
+    "both_stages.guard_max_pool",
+    "Restate the max pools that the backend gets wrong",
+    "core.split_pools",
 )
 GUARD_FLAT_PLANES = _pass(
     "guard_flat_planes",
@@ -97,13 +100,14 @@ GUARD_CLAMP = _pass("guard_clamp", "Keep the limit of a clamp whose range leaves
 GUARD_PAD = _pass("guard_pad", "Restate a padding that crops, or whose fill HTP would clip")
 GUARD_CUMSUM = _pass("guard_cumsum", "Write a running sum as a linear layer", assumes_finite=True)
 GUARD_INTEGER_CASTS = _pass(
-    "guard_integer_casts",
+    "edge.guard_integer_casts",
     "Give integers that become quantized floats a scale of one first",
     scopes=["program"],
 )
 GUARD_TANH = _pass("guard_tanh", "Keep HTP from fusing a 16-bit tanh into a product", default=False)
 _WIDE = [GUARD_TANH.name]
 PRESETS = [
+    Preset("int8", "The vendor's own 8-bit quantizer"),
     Preset("a16w8", "16-bit activations that keep their outliers, and 8-bit weights", passes=_WIDE),
     Preset("a16w8e8", "As a16w8, with embedding tables in 8 bits too", passes=_WIDE),
     Preset("a16w4", "16-bit activations and 4-bit weights", passes=_WIDE),
@@ -136,14 +140,23 @@ def declare_target(context: Context) -> Target:
     return Target(
         chips=_CHIPS,
         partitioners=["executorch.backends.qualcomm.partition.qnn_partitioner.QnnPartitioner"],
-        chip_of="et_passkit_qualcomm.compile_specs:chip_of",
-        toolchain="et_passkit_qualcomm.toolchain:Htp",
+        chip_of="et_passkit_qualcomm.toolchain.compile_specs:chip_of",
+        toolchain="et_passkit_qualcomm.toolchain.htp:Htp",
         missing=_missing,
-        presets=PRESETS,
         wide_preset="a16w8",
         seams=["edge"],
         options=OPTIONS,
     )
+
+
+@hookimpl
+def declare_parts(context: Context) -> list[Part | Preset]:
+    at = f"{__name__}.toolchain"
+    return [
+        *PRESETS,
+        Part("simulator", "emulator", f"{at}.htp:Emulator", "The HTP's x86 emulator"),
+        Part("cost_model", "ddr", f"{at}.traffic:Traffic", "The compiler's DDR bytes"),
+    ]
 
 
 @hookimpl

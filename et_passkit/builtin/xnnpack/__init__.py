@@ -1,0 +1,64 @@
+"""The ``xnnpack`` target: ExecuTorch's CPU backend, which every installation has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
+from et_passkit.contracts.parts import RUNTIME, VENDORS_INT8
+
+FUSE_EMBEDDING = PassSpec(
+    "xnnpack.fuse_embedding",
+    "et_passkit.builtin.xnnpack.fuse_embedding:FuseEmbedding",
+    summary="Read rows of a quantized embedding table without dequantizing it",
+    default=False,
+    scopes=["program"],
+    emits=["quantized_decomposed.embedding_byte.default"],
+)
+
+
+@hookimpl
+def declare_target(context: Context) -> Target:
+    return Target(
+        partitioners=[
+            "executorch.backends.xnnpack.partition.xnnpack_partitioner.XnnpackPartitioner"
+        ],
+        toolchain="et_passkit.builtin.xnnpack.toolchain:Xnnpack",
+        wide_preset="float",
+        seams=["edge"],
+    )
+
+
+@hookimpl
+def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
+    return {
+        # XNNPACK folds batch norm itself, but crashes on a grouped transposed convolution.
+        "core.fold_batch_norm": {},
+        # These gain in benchmarks/xnnpack_folds.py. core.fold_padding does not.
+        "core.fold_space_to_depth": {},
+        "core.fold_channel_shuffle": {},
+        "core.split_linear": {},
+        "core.hoist_slices": {},
+    }
+
+
+@hookimpl
+def post_quant_passes(context: Context) -> list[PassSpec]:
+    return [FUSE_EMBEDDING]
+
+
+@hookimpl
+def declare_parts(context: Context) -> list[Part | Preset]:
+    def preset(name: str, summary: str, **fields: Any) -> Preset:
+        factory = f"{__name__}.presets:{name.replace('-', '_')}"
+        return Preset(name, summary, quantizer=factory, **fields)
+
+    return [
+        preset("int8", VENDORS_INT8.summary),
+        preset("dynamic-w8", "8-bit weights; activations are scaled on each call"),
+        preset("dynamic-w4", "4-bit weights; activations are scaled on each call"),
+        preset(
+            "embedding", "8-bit embedding tables, and nothing else", passes=[FUSE_EMBEDDING.name]
+        ),
+        RUNTIME,
+    ]

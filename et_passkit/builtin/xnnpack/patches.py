@@ -1,0 +1,33 @@
+"""All that the plugin wraps of ExecuTorch's, or imports from a private module."""
+
+from et_passkit import Internal
+
+_BACKEND = "executorch.backends.xnnpack"
+_PREPROCESS = f"{_BACKEND}.xnnpack_preprocess:XnnpackBackend.preprocess"
+
+TRANSFORM = Internal(
+    f"{_BACKEND}._passes:XNNPACKPassManager.transform",
+    "The seam 'edge' lies there, and preprocess takes no passes from outside",
+    parameters="self",
+    within=_PREPROCESS,
+)
+RUN_ONE_PASS = Internal(
+    f"{_BACKEND}._passes:_transform",
+    "The audit looks before and after each pass, and the manager has no callback",
+    parameters="self passes",
+    within=_PREPROCESS,
+)
+CONVERT_SCALARS = Internal(
+    f"{_BACKEND}.quantizer.xnnpack_quantizer:_convert_scalars_to_attrs",
+    "The audit checks the quantizer's one pass, which no manager runs",
+    parameters="model",
+    within=f"{_BACKEND}.quantizer.xnnpack_quantizer:XNNPACKQuantizer.transform_for_annotation",
+)
+ACTIVATION_KEY = Internal(
+    f"{_BACKEND}._passes:FuseActivationPass.FUSED_ACTIVATION_TAG",
+    "The audit applies a fused clamp, whose key has no public name",
+)
+EMBEDDING_BYTE = Internal(
+    "executorch.exir.passes._quant_patterns_and_replacements:embedding_byte",
+    "Only importing this module defines the operator that xnnpack.fuse_embedding makes",
+)

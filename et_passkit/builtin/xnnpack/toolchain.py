@@ -1,0 +1,44 @@
+"""XNNPACK's stock partitioner and quantizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.utils.configs import (
+    get_transform_passes,
+    get_xnnpack_edge_compile_config,
+)
+from executorch.exir import EdgeCompileConfig
+from torch.export import ExportedProgram
+
+from et_passkit import Auditor, Seams, Toolchain
+from et_passkit.builtin.xnnpack import audit, patches, presets
+
+
+class Xnnpack(Toolchain):
+    def partitioner(self, quantized: bool) -> XnnpackPartitioner:
+        return XnnpackPartitioner()
+
+    def quantizer(self) -> Any:
+        return presets.int8(self.context, lambda node: True)
+
+    def compile_config(self) -> EdgeCompileConfig:
+        return get_xnnpack_edge_compile_config()
+
+    def backend_passes(
+        self, program: ExportedProgram, partitioner: Any, supplied: Sequence[Any]
+    ) -> list[Any]:
+        return [*get_transform_passes(), *supplied]
+
+    def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
+        def at_start(transform: Callable[..., Any], manager: Any) -> Any:
+            seams.run("edge", manager.exported_program)
+            return transform(manager)
+
+        return patches.TRANSFORM.wrapped(at_start)
+
+    def audit(self, auditor: Auditor) -> None:
+        audit.show_passes(auditor)

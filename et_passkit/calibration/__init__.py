@@ -1,0 +1,17 @@
+"""What a pass that sees data is written with; see docs/calibrated-passes.md."""
+
+from et_passkit.calibration.base import CalibratedPass, Calibration
+from et_passkit.calibration.statistics import Gram, Histogram, Means, Ranges, Statistic
+from et_passkit.calibration.weights import Rounded, Weight
+
+__all__ = [
+    "CalibratedPass",
+    "Calibration",
+    "Gram",
+    "Histogram",
+    "Means",
+    "Ranges",
+    "Rounded",
+    "Statistic",
+    "Weight",
+]

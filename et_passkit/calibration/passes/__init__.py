@@ -1,0 +1,1 @@
+"""The host's calibrated passes, one a file."""

@@ -1,0 +1,34 @@
+"""``core.round_weights``"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.fx import Node
+
+from et_passkit.calibration.base import CalibratedPass, Calibration
+from et_passkit.calibration.rounding import Rounder, grams_for
+from et_passkit.calibration.statistics import Gram
+from et_passkit.contracts.spec import INT8
+from et_passkit.engine import Draft, Program
+
+_MOST_BATCHES = 64
+
+
+class RoundWeights(CalibratedPass[Gram | None]):
+    """Let the weights not yet rounded make up for each error. Plain int8 stays the vendor's own."""
+
+    def learns_from(self, batch: int) -> bool:
+        return batch < _MOST_BATCHES
+
+    def match(self, program: Program, calibration: Calibration) -> dict[Node, Gram | None]:
+        return grams_for(
+            weight
+            for weight in calibration.weights(program)
+            if calibration.preset_of(weight.layer) != INT8 or calibration.levels_of(weight)
+        )
+
+    def run(self, draft: Draft, seen: Mapping[Node, Gram | None], calibration: Calibration) -> None:
+        for weight in (w for w in calibration.weights(draft.program) if w.layer in seen):
+            weight.set_rounded(Rounder(seen[weight.layer]).round(weight, weight.steps))
+            draft.rewrites += 1

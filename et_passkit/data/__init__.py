@@ -1,0 +1,1 @@
+"""Calibration and validation data: checked calls, and the host's readers of files."""

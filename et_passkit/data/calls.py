@@ -1,0 +1,120 @@
+"""The calls that a model is calibrated or validated on, checked before they are used."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.engine.internals import pytree
+from et_passkit.engine.ops import value
+from et_passkit.engine.program import Program
+from et_passkit.verification.samples import input_mismatch
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _Spool(Sequence[Call]):
+    """Batches that can be read only once, kept on disk so that memory does not grow with them."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._folder, self._trees = tempfile.mkdtemp(prefix="et-passkit-"), []
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        for leaves, tree in map(pytree.tree_flatten, map(copied, calls)):
+            torch.save(leaves, Path(self._folder, str(len(self))))
+            self._trees.append(tree)
+
+    def __len__(self) -> int:
+        return len(self._trees)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(position := range(len(self))[index], range):
+            return [self[k] for k in position]
+        leaves = torch.load(Path(self._folder, str(position)), weights_only=True)
+        return pytree.tree_unflatten(leaves, self._trees[position])
+
+
+def checked_calls(
+    program: ExportedProgram, example: Call, batches: Iterable[Any], purpose: str
+) -> Sequence[Call]:
+    """They can be read many times, and alike. ``purpose`` is the name of the user's argument."""
+    calls = _checked(program, example, batches, purpose)
+    return list(calls) if isinstance(batches, list | tuple) else _Spool(calls)
+
+
+def _checked(program: ExportedProgram, example: Call, batches: Any, purpose: str) -> Iterator[Call]:
+    if isinstance(batches, torch.Tensor):
+        raise PasskitError(f"{purpose} is one tensor. Give a list of batches, such as [tensor].")
+    if isinstance(batches, Mapping | int | float):
+        raise PasskitError(
+            f"{purpose} is a {type(batches).__name__}. Give a list of batches, each like the "
+            "example inputs."
+        )
+    expected = [value(node) for node in Program(program).user_inputs()]
+    count = 0
+    for count, batch in enumerate(batches, 1):
+        call = in_order_of(example, as_call(batch))
+        if problem := input_mismatch(pytree.tree_leaves(call), expected):
+            raise PasskitError(
+                f"{purpose.title()} batch {count} does not fit the model: {problem}. "
+                "Each batch is a tuple like the example inputs, without labels."
+            )
+        require_finite(call, f"{purpose.title()} batch {count}", example)
+        yield call
+    if not count:
+        raise PasskitError(f"{purpose} is empty. Give some batches, or None to use the example.")
+
+
+def in_order_of(example: Call, call: Call) -> Call:
+    """With its keywords in the example's order, which is that of the program's inputs."""
+    if call.kwargs.keys() != example.kwargs.keys():
+        return call
+    return Call(call.args, {name: call.kwargs[name] for name in example.kwargs})
+
+
+def require_finite(call: Call, name: str, example: Call | None = None) -> None:
+    """One NaN or infinity would become the range of every tensor that it reaches.
+
+    Minus infinity is meant in an attention mask: beside zeros alone, or where the example has it.
+    """
+    given = pytree.tree_leaves(call)
+    examples = [None] * len(given) if example is None else pytree.tree_leaves(example)
+    for position, (item, usual) in enumerate(zip(given, examples, strict=True)):
+        if not (isinstance(item, torch.Tensor) and item.is_floating_point()):
+            continue
+        finite, hidden = item.isfinite(), item.isneginf()
+        is_mask = not item[finite].any() or (usual is not None and usual.isneginf().any())
+        if not (finite | hidden if is_mask else finite).all():
+            raise PasskitError(
+                f"{name} holds NaN or infinity in input {position}, which no scale "
+                "can cover. Remove or repair that batch."
+            )
+
+
+def as_call(inputs: Any) -> Call:
+    """Positional inputs, one input alone, or a dictionary of keyword inputs."""
+    if isinstance(inputs, Call):
+        return inputs
+    if isinstance(inputs, Mapping):
+        return Call((), dict(inputs))
+    return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+def is_held_out(batch: int) -> bool:
+    """Every fourth is kept from what is fitted to the data, to judge that by."""
+    return batch % 4 == 1
+
+
+def copied(call: Call) -> Call:
+    """With tensors of its own: a loader may refill the same ones, and a model may write to them."""
+    return pytree.tree_map_only(torch.Tensor, torch.clone, call)

@@ -1,0 +1,138 @@
+"""`Lowered`: what `lower` returns, and how that is run and serialised."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+)
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+from et_passkit.accuracy.execution import delegates_of
+from et_passkit.accuracy.simulation import Simulator
+from et_passkit.contracts.spec import CORE, Context
+from et_passkit.engine import forks, internals
+from et_passkit.engine.internals import pytree
+from et_passkit.engine.program import Program
+from et_passkit.lowering.report import Report
+from et_passkit.lowering.routes import Route
+from et_passkit.lowering.unit import Method, Unit
+from et_passkit.quantization.integer_io import as_codes, io_of
+from et_passkit.reporting.deployment import Firmware
+from et_passkit.toolchain.base import Toolchain
+from et_passkit.toolchain.parts import LoweredMethod
+
+
+@dataclass(frozen=True)
+class History:
+    """How a result was made. ``is_edited`` once the user has transformed it."""
+
+    unit: Unit
+    routes: Mapping[str, Route]
+    is_edited: bool = False
+
+    def __deepcopy__(self, memo: Any) -> History:
+        return self
+
+
+class Lowered(EdgeProgramManager):
+    """An ``EdgeProgramManager`` that knows how it was made, also after `transform`.
+
+    Attributes:
+        report: That of the lowering. Its cost and accuracy were measured before any `transform`.
+    """
+
+    def __init__(self, edge: EdgeProgramManager, history: History, report: Report) -> None:
+        self.__dict__.update(vars(edge))
+        self._history, self.report = history, report
+
+    def transform(self, passes: Any, compile_config: EdgeCompileConfig | None = None) -> Lowered:
+        return self._edited(super().transform(passes, compile_config))
+
+    def to_backend(self, partitioner: Any) -> Lowered:
+        return self._edited(super().to_backend(partitioner))
+
+    def to_executorch(
+        self, config: ExecutorchBackendConfig | None = None
+    ) -> ExecutorchProgramManager:
+        """Serialise as the target's devices need it, and describe that in ``report.firmware``.
+
+        This object stays as it was.
+        """
+        routes, programs = self._history.routes, internals.programs_of(self)
+        copies = {name: forks.runnable_copy(program) for name, program in programs.items()}
+        first = next(iter(routes.values()))
+        built = _serialised(internals.manager_like(self, copies), first, config)
+        for name, method in self._history.unit.methods.items():
+            report_of(self, method).io = io_of(programs[name], method.codes)
+        plans = built.executorch_program.execution_plan
+        kernels = {".".join(filter(None, (o.name, o.overload))) for p in plans for o in p.operators}
+        delegates = [(n, d) for n, p in programs.items() for d in delegates_of(Program(p))]
+        scratch = (v.toolchain.scratch_bytes(d) for n, d in delegates for v in routes[n].vendors)
+        self.report.firmware = Firmware(
+            pte_bytes=len(built.buffer),
+            arena_bytes=max(sum(plan.non_const_buffer_sizes) for plan in plans),
+            scratch_bytes=max(scratch, default=0),
+            kernels=tuple(sorted(kernels)),
+            backends=tuple(sorted({delegate.backend_id for _, delegate in delegates})),
+        )
+        return built
+
+    def _edited(self, edge: EdgeProgramManager) -> Lowered:
+        return Lowered(edge, replace(self._history, is_edited=True), self.report)
+
+
+def history_of(lowered: Lowered) -> History:
+    """It is no attribute, so that it stays out of the API."""
+    return lowered._history
+
+
+def report_of(lowered: Lowered, method: Method) -> Report:
+    return lowered.report.methods.get(method.name, lowered.report)
+
+
+def lowered_method(edge: EdgeProgramManager, method: Method, route: Route) -> LoweredMethod:
+    program = edge.exported_program(method.name)
+
+    def serialise() -> ExecutorchProgramManager:
+        alone = {method.name: forks.runnable_copy(program)}
+        return _serialised(internals.unchecked_manager(alone, None, edge.compile_config), route)
+
+    inputs = pytree.tree_leaves(method.batches[0])
+    inputs = as_codes(inputs, io_of(program, method.codes).inputs) if method.codes else inputs
+    return LoweredMethod(method.name, program, serialise, method.program, inputs)
+
+
+def simulator_of(lowered: Lowered, name: str, skipped: str = "") -> Simulator:
+    history = history_of(lowered)
+    method, route = history.unit.methods[name], history.routes[name]
+    own = lowered_method(lowered, method, route)
+    own = replace(own, source=None) if history.is_edited or route.request.is_drop_in else own
+    return Simulator(own, route.devices, io_of(own.program, method.codes), skipped)
+
+
+def _serialised(
+    private: EdgeProgramManager, route: Route, config: ExecutorchBackendConfig | None = None
+) -> ExecutorchProgramManager:
+    programs = map(Program, internals.programs_of(private).values())
+    # By default a buffer that the model changes starts as whatever lay in the arena.
+    initialised = InitializedMutableBufferPass([n for p in programs for n in _nonzero_state(p)])
+    config = config or ExecutorchBackendConfig()
+    is_stock = route.request.is_drop_in
+    toolchain = Toolchain(Context(CORE)) if is_stock else route.vendors[0].toolchain
+    with torch.no_grad():  # Else ExecuTorch cannot write a result of trained weights to a buffer.
+        return toolchain.to_executorch(
+            private, replace(config, passes=[initialised, *config.passes])
+        )
+
+
+def _nonzero_state(program: Program) -> list[str]:
+    state = (n for n in forks.weight_nodes(program) if program.state_name(n) in program.mutated)
+    return [node.name for node in state if program.stored(node).any()]

@@ -1,0 +1,165 @@
+"""Hold a result to what the user asked for: explain where accuracy went, and warn or refuse."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from et_passkit.accuracy.analysis import Suspect
+from et_passkit.accuracy.bisection import bisect
+from et_passkit.contracts.errors import AccuracyError, describe, warn
+from et_passkit.engine.program import Program
+from et_passkit.lowering import isolating
+from et_passkit.lowering.lowered import Lowered, history_of, report_of
+from et_passkit.lowering.measuring import is_asked
+from et_passkit.lowering.routes import Route
+from et_passkit.lowering.unit import Method
+from et_passkit.planning.target_options import FLASH, SRAM
+from et_passkit.precision import explaining
+from et_passkit.reporting.accuracy import Accuracy, BackendFault
+from et_passkit.reporting.progress import Progress
+from et_passkit.reporting.quantization import Quantization
+from et_passkit.reporting.report import sum_up
+from et_passkit.running.reproducer import Reproducer
+from et_passkit.verification.evaluator import CannotRun
+
+_ADVICE = {
+    "passes": "Turn verification on, or find the pass in the report and disable it.",
+    "quantization": "Calibrate on inputs like the real ones, narrow that range in the model, or "
+    "keep the layer in 16 bits or in float with overrides=. quantizer='auto' finds such layers.",
+    "backend": "Write that part of the model in another way, and report it to the vendor: "
+    "audit=True may name the pass at fault.",
+}
+_AFTER_A_SEARCH = (
+    "That is the best that 'auto' reached. Ask for less, calibrate on more real inputs, or leave "
+    "that layer in float with overrides=."
+)
+
+
+def review(lowered: Lowered, searched: Mapping[str, Quantization], progress: Progress) -> None:
+    """``searched`` has the account of each method for which ``auto`` searched."""
+    unit, routes = history_of(lowered).unit, history_of(lowered).routes
+    unit.each(partial(_account, lowered, searched), routes)
+    unit.each(partial(_explain, lowered, progress), routes)
+    sum_up(lowered.report)
+    unit.each(partial(_judge, lowered), routes)
+    if shared := next(unit.shared_state(), None):
+        warn(
+            "{0} changes the buffer {2}, and {1} will not see that: methods share no state. "
+            "Return the value from one, and give it to the other as an input.".format(*shared)
+        )
+    _warn_if_too_large(lowered)
+
+
+def _account(
+    lowered: Lowered, searched: Mapping[str, Quantization], method: Method, route: Route
+) -> Method:
+    if scheme := route.scheme:
+        found = explaining.overridden(Program(method.rewritten), scheme.overrides)
+        for override in (override for override, choices in found.items() if not choices):
+            warn(
+                f"The override {override.key!r} has no effect: a pass has folded its layers into "
+                "others, or another override decides them. Name the module that holds them now."
+            )
+        saved = explaining.replayed(scheme, method.unfolded) if method.unfolded else ()
+        name = route.request.quantizer or scheme.default
+        account = searched.get(method.name) or Quantization(name, tuple(saved))
+        choices = *(choice for own in found.values() for choice in own), *account.choices
+        report_of(lowered, method).quantization = replace(account, choices=choices)
+    return method
+
+
+def _explain(lowered: Lowered, progress: Progress, method: Method, route: Route) -> Method:
+    report, analysis = report_of(lowered, method), method.analysis
+    if (accuracy := report.accuracy) and analysis:
+        if method.validation or accuracy.is_ruined or _is_missed(accuracy, route):
+            with contextlib.suppress(CannotRun):  # Rounding one layer alone may break an index.
+                accuracy = analysis.with_layers(accuracy)
+        is_kept = route.vendors[0].schedule.settings.reproducers is not None
+        if analysis.suspect and (is_asked(method, route) or is_kept):
+            accuracy = replace(accuracy, backend_fault=_fault(route, analysis.suspect, progress))
+        report.accuracy = accuracy
+    return method
+
+
+def _judge(lowered: Lowered, method: Method, route: Route) -> Method:
+    report, minimum = report_of(lowered, method), route.request.min_sqnr_db
+    if (accuracy := report.accuracy) and _is_missed(accuracy, route):
+        problem = f"below the {minimum:g} dB that was asked for"
+        was_searched = bool(report.quantization and report.quantization.candidates)
+        raise AccuracyError(_explained(accuracy, problem, was_searched), accuracy.sqnr_db)
+    if accuracy and accuracy.is_ruined and minimum is None:
+        warn(_explained(accuracy, "which is mostly noise"))
+    return method
+
+
+def _is_missed(accuracy: Accuracy, route: Route) -> bool:
+    return (minimum := route.request.min_sqnr_db) is not None and accuracy.sqnr_db < minimum
+
+
+def _explained(accuracy: Accuracy, problem: str, was_searched: bool = False) -> str:
+    sentences = [
+        f"The lowered model has an SQNR of {accuracy.sqnr_db:.1f} dB, {problem} "
+        f"({accuracy.method}).",
+        f"The accuracy is lost {accuracy.place}.",
+        _AFTER_A_SEARCH if was_searched else _ADVICE[accuracy.lost_in],
+    ]
+    fault = accuracy.backend_fault
+    if fault and fault.reproducer:
+        sentences.append(f"A reproducer is in {fault.reproducer}.")
+    elif fault:
+        sentences.append("Name a folder in reproducers= to keep that part.")
+    if not accuracy.is_validated:
+        sentences.append("Give validation= to measure and search on real inputs.")
+    return " ".join(sentences)
+
+
+def _fault(route: Route, suspect: Suspect, progress: Progress) -> BackendFault | None:
+    schedule, is_early = route.vendors[0].schedule, suspect.is_before_quantization
+    request = replace(route.request, targets=tuple(vendor.schedule for vendor in route.vendors))
+    stage = isolating.through_quantizer if is_early else isolating.through_backend
+    found = bisect(
+        suspect.program, suspect.inputs, suspect.gap_db, partial(stage, request), progress
+    )
+    if found is None or schedule.settings.reproducers is None:
+        return found.fault if found else None
+    try:
+        reproducer = Reproducer.of(
+            schedule,
+            f"{schedule.catalog.context.target}.backend",
+            "pre_quant" if is_early else "post_quant",
+            Program(found.program),
+            found.program.example_inputs[0],
+            f"The backend computes {found.fault} at {found.fault.sqnr_db:.1f} dB.",
+            found.limit_db,
+        )
+        folder = reproducer.write_inside(schedule.settings.reproducers)
+    except Exception as trouble:  # The finding matters more than our failure.
+        warn(f"No reproducer could be written ({describe(trouble)}).")
+        return found.fault
+    return replace(found.fault, reproducer=str(folder))
+
+
+def _warn_if_too_large(lowered: Lowered) -> None:
+    """For the sizes of memory that the user has stated."""
+    report = lowered.report
+    if report.target_options.keys().isdisjoint((SRAM, FLASH)):
+        return
+    lowered.to_executorch()
+    cost, firmware = report.cost, report.firmware
+    assert cost and firmware
+    sram = cost.sram_kib or (firmware.arena_bytes + firmware.scratch_bytes) / 1024
+    needs = {
+        SRAM: (sram, "SRAM", "Tune with an SRAM limit, use integer buffers, or shrink the input"),
+        FLASH: (
+            firmware.pte_bytes / 1024,
+            "flash",
+            "Give the weights fewer bits, or shrink the model",
+        ),
+    }
+    for option, (kib, memory, advice) in needs.items():
+        if kib > (limit := report.target_options.get(option, kib)):
+            has = f"and the board has {limit:,g}"
+            warn(f"The model needs {kib:,.1f} KiB of {memory}, {has}. {advice}.")

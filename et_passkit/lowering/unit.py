@@ -1,0 +1,118 @@
+"""What goes from stage to stage: a model's methods, each as far as it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from executorch.exir import EdgeProgramManager
+from torch.export import ExportedProgram
+
+from et_passkit.accuracy.analysis import Analysis
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.data.calls import Call
+from et_passkit.engine.forks import weight_nodes
+from et_passkit.engine.internals import pytree
+from et_passkit.engine.program import Program
+from et_passkit.quantization.integer_io import IntegerEdges
+from et_passkit.quantization.training import Origin
+from et_passkit.reporting.records import Remark
+from et_passkit.toolchain.parts import Estimate
+
+
+@dataclass(frozen=True)
+class Method:
+    """One method and its data. Each stage adds what it has made, and all share their weights.
+
+    Attributes:
+        model: As it was captured.
+        rewritten: After the pre-quant passes.
+        program: What the backend is given: ``rewritten``, or its quantized form.
+        origin: What the model was trained for, if it comes from `prepare_qat`.
+        observed: Between calibration and quantization, the module with its observers.
+        unfolded: The quantized graph with float weights, if this lowering quantized it.
+        around_edge_passes: The program before and after our edge passes, if they changed it.
+        codes: What ``quantized_io`` did.
+    """
+
+    name: str
+    model: ExportedProgram
+    rewritten: ExportedProgram
+    program: ExportedProgram
+    example: Call
+    dynamic_shapes: Any = None
+    calibration: Sequence[Call] = ()
+    validation: Sequence[Call] | Literal[False] = ()
+    origin: Origin | None = None
+    observed: Program | None = None
+    unfolded: Program | None = None
+    edge: EdgeProgramManager | None = None
+    around_edge_passes: Sequence[Program] = ()
+    codes: IntegerEdges | None = None
+    on_cpu: Sequence[Remark] = ()
+    estimate: Estimate | None = None
+    analysis: Analysis | None = None
+
+    @classmethod
+    def of(cls, name: str, model: ExportedProgram, example: Call, **data: Any) -> Method:
+        return cls(name, model, model, model, example, **data)
+
+    @property
+    def inputs(self) -> list[Any] | None:
+        """The flat example. None stands for the program's own."""
+        return pytree.tree_leaves(self.example) or None
+
+    @property
+    def batches(self) -> Sequence[Call]:
+        return self.calibration or [self.example]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """All methods of one model.
+
+    Attributes:
+        is_named: The user gave the methods by name, so reports and errors name them.
+        notes: What the readers say of how they made the batches.
+    """
+
+    methods: Mapping[str, Method]
+    is_named: bool = False
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, method: Method) -> Unit:
+        return cls({method.name: method})
+
+    def each(self, stage: Callable[[Method, Any], Method], given: Mapping[str, Any]) -> Unit:
+        """Take each method through a stage, which also gets what is ``given`` under its name."""
+        methods = {}
+        for name, method in self.methods.items():
+            with naming(name, self.is_named):
+                methods[name] = stage(method, given[name])
+        return replace(self, methods=methods)
+
+    def shared_state(self) -> Iterator[tuple[str, str, str]]:
+        """A method that changes a buffer, another that reads it, and its name in the latter."""
+        models = {name: Program(method.model) for name, method in self.methods.items()}
+        written = {
+            model.stored(node).data_ptr(): name
+            for name, model in models.items()
+            for node in weight_nodes(model)
+            if model.state_name(node) in model.mutated
+        }
+        for name, model in models.items() if written else ():
+            for node in (node for node in weight_nodes(model) if node.users):
+                if (writer := written.get(model.stored(node).data_ptr(), name)) != name:
+                    yield writer, name, str(model.state_name(node))
+
+
+@contextmanager
+def naming(method: str, is_named: bool) -> Iterator[None]:
+    try:
+        yield
+    except PasskitError as error:
+        error.args = (f"In the method {method}: {error}",) if is_named else error.args
+        raise

@@ -1,0 +1,10 @@
+"""The function of ExecuTorch's that the host wraps for every backend."""
+
+from et_passkit.contracts.internal import Internal
+
+REPORT_REJECT = Internal(
+    "executorch.exir.backend.utils:WhyNoPartitionReporter.report_reject",
+    "The report says why an operator stays on the CPU, and partitioners only log that",
+    parameters="self node reason",
+    may_be_idle=True,
+)

@@ -1,0 +1,92 @@
+"""Compare the outputs of two runs of a model over some batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from et_passkit.engine.internals import pytree
+from et_passkit.reporting.accuracy import OutputAccuracy
+from et_passkit.verification.noise import EXACT_DB, Noise
+from et_passkit.verification.tolerance import is_inexact
+
+Outputs = Sequence[Sequence[Any]]
+"""For each batch, the flat outputs."""
+
+_DB_PER_NEPER = 10 / math.log(10)
+
+
+def compare(expected: Outputs, actual: Outputs, tree: Any = None) -> list[OutputAccuracy]:
+    """One entry for each tensor. ``tree`` is how the model nests them, and gives their names."""
+    tree = tree or pytree.tree_structure(list(range(len(expected[0]))))
+    paths = pytree.tree_leaves_with_path(pytree.tree_unflatten(range(tree.num_leaves), tree))
+    return [
+        _output(
+            f"output{pytree.keystr(path)}",
+            [(e[k], torch.as_tensor(a[k])) for e, a in zip(expected, actual, strict=True)],
+        )
+        for path, k in paths
+        if isinstance(expected[0][k], torch.Tensor)
+    ]
+
+
+def judged(outputs: Sequence[OutputAccuracy]) -> list[OutputAccuracy]:
+    """The distance between two indices means nothing, so they count only if there are no floats."""
+    return [output for output in outputs if output.kind != "integers"] or list(outputs)
+
+
+def worst_db(expected: Outputs, actual: Outputs) -> float:
+    return lowest_db(compare(expected, actual))
+
+
+def lowest_db(outputs: Sequence[OutputAccuracy]) -> float:
+    return min((output.sqnr_db for output in judged(outputs)), default=EXACT_DB)
+
+
+def worst_cosine(outputs: Sequence[OutputAccuracy]) -> float:
+    return min((output.cosine for output in judged(outputs)), default=1.0)
+
+
+def top1_agreement(outputs: Sequence[OutputAccuracy]) -> float | None:
+    return min((o.agreement or 0.0 for o in outputs if o.kind == "logits"), default=None)
+
+
+def chance_db(outputs: Sequence[OutputAccuracy]) -> float:
+    """By how much two equally good roundings may differ in SQNR: two standard deviations.
+
+    The noise power of n values varies by √(2/n) of itself.
+    """
+    fewest = min((output.values for output in judged(outputs) if output.values), default=1)
+    return 2 * _DB_PER_NEPER * math.sqrt(2 * 2 / fewest)
+
+
+def _output(name: str, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> OutputAccuracy:
+    noise = Noise()
+    for expected, actual in pairs:
+        noise.add(expected, actual)
+    figures = noise.count, noise.sqnr_db, noise.cosine
+    if not is_inexact(pairs[0][0]):
+        return OutputAccuracy(name, "integers", *figures, _share_equal(pairs, lambda x: x))
+    if (axis := _class_axis(name, pairs[0][0])) is None:
+        return OutputAccuracy(name, "floats", *figures)
+    return OutputAccuracy(name, "logits", *figures, _share_equal(pairs, lambda x: x.argmax(axis)))
+
+
+def _class_axis(name: str, output: torch.Tensor) -> int | None:
+    """Logits are one row of scores for each sample, or are called so."""
+    if output.is_complex() or output.dim() < 2 or not output.numel():
+        return None
+    if output.shape[1] > 1 and output.shape[2:].numel() == 1:
+        return 1
+    return -1 if "logits" in name.casefold() else None
+
+
+def _share_equal(
+    pairs: list[tuple[torch.Tensor, torch.Tensor]], choice: Callable[[torch.Tensor], torch.Tensor]
+) -> float:
+    equal = sum(int((choice(e) == choice(a)).sum()) for e, a in pairs if e.shape == a.shape)
+    total = sum(choice(expected).numel() for expected, _ in pairs)
+    return equal / total if total else 1.0

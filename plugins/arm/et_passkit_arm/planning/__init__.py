@@ -1,0 +1,1 @@
+"""What the hooks know of each chip and board. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""ExecuTorch's Arm flows, with their simulators and Vela's estimate."""

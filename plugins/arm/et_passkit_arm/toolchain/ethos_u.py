@@ -1,0 +1,89 @@
+"""ExecuTorch's Ethos-U flow."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+)
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.fx import Node
+
+from et_passkit import Auditor, PasskitError, PasskitWarning, Seams, Toolchain
+from et_passkit_arm import patches
+from et_passkit_arm.compile_specs import compile_spec_of, compiler_settings, run_vela
+from et_passkit_arm.passes.tosa.estimator import Estimator
+from et_passkit_arm.toolchain import audit, presets
+from et_passkit_arm.toolchain.seams import opened
+
+
+class EthosU(Toolchain):
+    survives_fork = True
+
+    def session(self) -> AbstractContextManager[Any]:
+        if self.context.partitioner is not None or not self.context.options:
+            return nullcontext()
+        return patches.VELA_MAIN.wrapped(partial(run_vela, self.context))
+
+    def partitioner(self, quantized: bool) -> EthosUPartitioner:
+        spec = compile_spec_of(self.context)
+        if self.context.options:  # Else the first pass that asks Vela would get the blame.
+            compiler_settings(spec)
+        if not quantized:
+            warnings.warn(
+                "Ethos-U runs only integer models, so this float model stays on the CPU. "
+                "Quantize it to int8.",
+                PasskitWarning,
+                stacklevel=3,
+            )
+        return EthosUPartitioner(spec)
+
+    def quantizer(self) -> Any:
+        return presets.vendors_own(compile_spec_of(self.context))
+
+    def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> Any:
+        return presets.MixedQuantizer(compile_spec_of(self.context), default, preset_of)
+
+    def compile_config(self) -> EdgeCompileConfig:
+        return EdgeCompileConfig(_check_ir_validity=False)
+
+    def to_executorch(
+        self, edge: EdgeProgramManager, config: ExecutorchBackendConfig
+    ) -> ExecutorchProgramManager:
+        """Firmware reads the program from one array, and has Cortex-M kernels around the NPU."""
+        spec = compile_spec_of(self.context)
+        if isinstance(spec, EthosUCompileSpec) and "--cop-format=COP2" not in spec.compiler_flags:
+            from executorch.backends.cortex_m.passes import ReplaceQuantNodesPass
+
+            edge = edge.transform([ReplaceQuantNodesPass()])
+        return edge.to_executorch(replace(config, extract_delegate_segments=False))
+
+    def scratch_bytes(self, delegate: LoweredBackendModule) -> int:
+        """From a block of the command stream: its name in 16 bytes, its length in 16, its data."""
+        if delegate.backend_id != "EthosUBackend":
+            return 0
+        _, name, rest = delegate.processed_bytes.rpartition(b"scratch_size".ljust(16, b"\0"))
+        if not name or int.from_bytes(rest[:4], "little") != 4:
+            raise PasskitError(
+                "The Ethos-U delegate has no block scratch_size of 4 bytes, so its scratch is not "
+                "known. Install the version of ExecuTorch that et-passkit-arm asks for."
+            )
+        return int.from_bytes(rest[16:20], "little")
+
+    def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
+        spec = compile_spec_of(self.context)
+        has_vela = isinstance(spec, EthosUCompileSpec)
+        return opened(seams, spec, lambda: Estimator(self.context).of_program if has_vela else None)
+
+    def audit(self, auditor: Auditor) -> None:
+        audit.show_passes(auditor)

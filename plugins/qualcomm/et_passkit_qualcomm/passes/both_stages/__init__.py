@@ -1,0 +1,1 @@
+"""Passes that run before the quantizer, and again on the edge graph."""

@@ -1,0 +1,1 @@
+"""Passes for the edge graph, before it is partitioned."""

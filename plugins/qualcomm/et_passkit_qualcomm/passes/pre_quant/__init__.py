@@ -1,0 +1,1 @@
+"""Passes for the float ATen graph, before the quantizer."""
