@@ -26,7 +26,7 @@ def _timed(model: Any, inputs: Any, target: str, **options: Any) -> tuple[Any, f
     """The accuracy, and the seconds before and after its measurement began."""
     plan, marks = et_passkit.plan(target), [time.perf_counter()]
     with silenced():
-        et_passkit.lower(
+        et_passkit.measure(
             model, inputs, plan, progress=lambda *_: marks.append(time.perf_counter()), **options
         )
     return plan.report.accuracy, marks[1] - marks[0], time.perf_counter() - marks[1]
@@ -95,7 +95,7 @@ def audit() -> None:
         for name in zoo.QUICK:
             plan = et_passkit.plan(target, audit=True, on_failure="rollback")
             with silenced():
-                et_passkit.lower(
+                et_passkit.measure(
                     *zoo.build(*zoo.QUICK[name]), plan, quantizer="int8", validation=False
                 )
             for record in (record for record in plan.report.passes if record.is_audited):

@@ -19,7 +19,7 @@ import torch
 
 import et_passkit
 from benchmarks.pretrained import TASKS, Task
-from et_passkit.api.lowering import read_options
+from et_passkit.api.lowering import read_trial
 from et_passkit.cli.terminal import silenced
 from et_passkit.lowering.auto import run_searching
 from et_passkit.lowering.lowered import history_of
@@ -85,7 +85,7 @@ def run(task: Task, target: str, flow: str, budget_db: float) -> Result:
     }
     started = time.perf_counter()
     with silenced():  # Unreviewed, since explaining a ruined result would take most of the time.
-        given = read_options(task.model, task.inputs[0], plan, options, estimates=True)
+        given = read_trial(task.model, task.inputs[0], plan, options)
         edge, searched = run_searching(given.unit, given.request, plan.report, silent)
     seconds, cost, search = (
         time.perf_counter() - started,

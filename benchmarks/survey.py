@@ -114,7 +114,9 @@ class Survey:
         plan = et_passkit.plan(TARGETS[target], only=[] if flow == "stock" else None)
         if stock and not stock.error and not _is_changed(model, inputs, TARGETS[target]):
             return msgspec.structs.replace(stock, flow=flow, is_reused=True)
-        edge = et_passkit.lower(model, inputs, plan, quantizer="int8", validation=False)
+        edge = et_passkit.lower(
+            model, inputs, plan, quantizer="int8", calibration=[inputs], validation=False
+        )
         outcome = Outcome(
             name, target, flow, len(Program(edge.exported_program()).find({DELEGATE}))
         )
@@ -132,7 +134,7 @@ def _warm_up() -> None:
     operators_listed_once().__enter__()  # For as long as the process lasts.
     with silenced():
         model, inputs = nn.Linear(4, 4), (torch.ones(1, 4),)
-        et_passkit.lower(model, inputs, TARGETS["u55"], quantizer="int8", validation=False)
+        et_passkit.measure(model, inputs, TARGETS["u55"], quantizer="int8", validation=False)
 
 
 def _is_changed(model: nn.Module, inputs: tuple[Any, ...], target: str) -> bool:

@@ -28,7 +28,8 @@ def cost() -> None:
         for target, quantizer in (("xnnpack", None), ("arm:ethos-u55-128", "int8")):
             plan, model = et_passkit.plan(target), zoo.build(*zoo.QUICK[name])
             started = time.perf_counter()
-            et_passkit.lower(*model, plan, quantizer=quantizer, validation=False)
+            data = [model[1]] if quantizer else None
+            et_passkit.lower(*model, plan, quantizer=quantizer, calibration=data, validation=False)
             whole = time.perf_counter() - started
             checking = sum(record.verify_seconds for record in plan.report.passes)
             row += [

@@ -10,7 +10,7 @@ import torch
 from executorch.exir import to_edge
 from torch import nn
 
-from et_passkit import PassSpec
+from et_passkit import PassSpec, lower
 from et_passkit.engine import Program, Rewrite, op_name
 from et_passkit.lowering.lowered import history_of
 from et_passkit.testing import Case, trained
@@ -171,3 +171,9 @@ needs_qnn = pytest.mark.skipif(
 def compiled(edge):
     """The ATen program that the backend was given."""
     return history_of(edge).unit.methods["forward"].program
+
+
+def lower_on_example(model, inputs, target, **options):
+    """`lower`, where the example is real data."""
+    data = {"calibration": [inputs]} if options.get("quantizer") else {}
+    return lower(model, inputs, target, **data | options)

@@ -15,11 +15,11 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from et_passkit.accuracy.execution import Function
-from et_passkit.accuracy.isolation import ToolError
 from et_passkit.accuracy.layers import rank_layers
 from et_passkit.accuracy.metrics import Measure, apply_metrics
-from et_passkit.accuracy.simulation import Simulator
+from et_passkit.accuracy.simulation import RUNTIME, Simulator
 from et_passkit.accuracy.work import operations
+from et_passkit.data.calls import spread
 from et_passkit.engine.program import Program
 from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.accuracy import Accuracy, LossStage
@@ -34,6 +34,7 @@ from et_passkit.verification.outputs import Outputs, worst_db
 # fault, and nothing is searched for.
 _HEALTHY_DB = 40.0
 _ROUNDING_DB = 30.0  # A sound backend may be this far from the fake-quantized graph.
+_APPROXIMATING_DB = 20.0  # And this far where it has integer tables for softmax and norms.
 _CHEAP_OPERATIONS = 2e10  # Some seconds on the slowest simulator.
 # Another simulator takes some seconds to load a model, and up to a gigabyte to hold it.
 _SLOW_SECONDS, _MOST_SIMULATORS = 10, 8
@@ -64,12 +65,17 @@ class Snapshots:
 
 @dataclass(frozen=True)
 class Suspect:
-    """A program that a vendor's stage changes by ``gap_db`` on some inputs."""
+    """A program that a vendor's stage changes by ``gap_db`` on some inputs.
+
+    Attributes:
+        is_wrong: Over all batches, neither rounding nor a table for a function explains the gap.
+    """
 
     program: ExportedProgram
     inputs: Sequence[Any]
     gap_db: float
     is_before_quantization: bool
+    is_wrong: bool
 
 
 @dataclass
@@ -78,7 +84,6 @@ class Analysis:
 
     Attributes:
         is_asked: False for the check that runs unasked, and so must be cheap.
-        crash: What the simulator said if it failed on a batch.
         suspect: After `measure`, what to bisect if the backend lost more than rounding explains.
     """
 
@@ -88,11 +93,16 @@ class Analysis:
     is_asked: bool
     progress: Progress
     own_metrics: Mapping[str, Measure] = field(default_factory=dict)
-    crash: str = ""
     suspect: Suspect | None = None
+    _operations: float = 0
 
     def measure(self) -> Accuracy:
+        """Raises `ToolError` if the program does not load or run."""
         snapshots = self.snapshots
+        if not self.is_asked:
+            self._operations = operations(Program(snapshots.model), self.batches[0])
+            affordable = int(_CHEAP_OPERATIONS / max(self._operations, 1))
+            self.batches = spread(self.batches, max(affordable, 1))
         try:
             model = Eager(Program(snapshots.model))
             expected = self._run(model, "the float model")
@@ -101,9 +111,11 @@ class Analysis:
             if snapshots.unfolded:
                 compiled = self._run(Eager(Program(snapshots.compiled)), "the quantized model")
         except CannotRun as error:
+            self._simulate([])
             raise Unmeasurable(f"PyTorch cannot run the model: {error}") from error
         if model.is_random:
-            raise Unmeasurable("the model draws random numbers; is it in training mode?")
+            self._simulate([])
+            raise Unmeasurable("the model draws random numbers")
         simulator, actual = self._simulate(compiled)
 
         tree = snapshots.model.call_spec.out_spec
@@ -141,18 +153,12 @@ class Analysis:
         return outputs
 
     def _simulate(self, compiled: Outputs) -> tuple[Simulator, Outputs]:
-        snapshots, skipped = self.snapshots, ""
-        if not self.is_asked:
-            is_large = operations(Program(snapshots.model), self.batches[0]) > _CHEAP_OPERATIONS
-            skipped = "the model is too large to simulate unasked" * is_large
-        with snapshots.simulator(skipped) as simulator:
+        with self.snapshots.simulator() as simulator:
             if not simulator.is_simulated:
                 return simulator, compiled
-            try:
+            if self._operations <= _CHEAP_OPERATIONS or simulator.ran_on == RUNTIME:
                 return simulator, self._run_on(simulator)
-            except ToolError as error:
-                self.crash = str(error)
-        return snapshots.simulator("the simulator failed"), compiled
+        return self.snapshots.simulator("the model is too large to simulate unasked"), compiled
 
     def _run_on(self, simulator: Simulator) -> list[list[Any]]:
         """A simulator uses one core. If it is slow and keeps no state, others share the batches."""
@@ -215,4 +221,7 @@ class Analysis:
         self, program: ExportedProgram, before: Outputs, after: Outputs, is_early: bool
     ) -> Suspect:
         gaps = [worst_db([old], [new]) for old, new in zip(before, after, strict=True)]
-        return Suspect(program, self.batches[gaps.index(min(gaps))], min(gaps), is_early)
+        limit_db = _APPROXIMATING_DB if Program(program).is_quantized else _ROUNDING_DB
+        whole = figures.compare(before, after)  # Of a few values, one code can be much.
+        is_wrong = figures.lowest_db(whole) + figures.chance_db(whole) < limit_db
+        return Suspect(program, self.batches[gaps.index(min(gaps))], min(gaps), is_early, is_wrong)

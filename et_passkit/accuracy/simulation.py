@@ -12,7 +12,7 @@ import torch
 from et_passkit.accuracy import execution
 from et_passkit.accuracy.execution import DELEGATE, Execution, Function, Simulated
 from et_passkit.accuracy.isolation import CAN_FORK, ToolError, Worker
-from et_passkit.contracts.errors import PasskitError, describe
+from et_passkit.contracts.errors import PasskitError
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program
@@ -23,18 +23,22 @@ from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.samples import input_mismatch
 
 Device = DelegateSimulator | ProgramSimulator
-_RUNTIME = "the ExecuTorch runtime"
+RUNTIME = "the ExecuTorch runtime"
+STAND_IN = "PyTorch for the CPU's operators (the program cannot be cut at its delegates)"
 CALL_SECONDS = 600.0
 """How long one call may take. ResNet-18 takes under four seconds on the slowest simulator."""
+
+
+class _NoSimulator(Exception):
+    """Nothing here runs one of the delegates, which is no fault of the program."""
 
 
 class RuntimeSimulator(ProgramSimulator):
     """The ``.pte`` on ExecuTorch's runtime. A subclass may name the emulator that this loads."""
 
-    description = _RUNTIME
+    description = RUNTIME
 
     def load(self, method: LoweredMethod) -> Function:
-        _require_runtime(execution.delegates_of(Program(method.program)))
         return execution.on_runtime(method, CAN_FORK)
 
 
@@ -71,10 +75,12 @@ class Simulator:
         self._run: Function
         try:
             if skipped:
-                raise ToolError(skipped)
+                raise _NoSimulator(skipped)
             self.ran_on, self.is_simulated = self._start(method, devices), True
         except ToolError as error:
             self.close()
+            raise ToolError(f"The program does not load: {error}") from error
+        except _NoSimulator as error:
             if fallback is None:
                 raise PasskitError(
                     f"Nothing here can run this program: {error}. The result of lower or measure "
@@ -141,9 +147,11 @@ class Simulator:
                     break
                 reasons.append(reason)
         whole = next((d for d in devices if isinstance(d, ProgramSimulator)), None)
-        if simulated or not whole:
-            rest = (call for call in self._program.find({DELEGATE}) if call not in simulated)
+        if simulated or not whole or isinstance(whole, RuntimeSimulator):
+            rest = [call for call in self._program.find({DELEGATE}) if call not in simulated]
             _require_runtime(map(execution.delegate_of, rest), *reasons)
+            if simulated and rest and not execution.can_be_split(self._program, simulated):
+                raise _NoSimulator("the program cannot be cut at its delegates")
         self._worker = self._run = Worker(_Server(method, simulated, whole), CALL_SECONDS)
         names = [*(device.description for device in simulated.values()), self._worker(None)]
         return " and ".join(dict.fromkeys(names))
@@ -162,30 +170,24 @@ class _Server:
 
     def _load(self) -> str:
         program, simulated, name = Program(self.method.program), self.simulated, self.method.name
-        runner = self.whole.description if self.whole and not simulated else _RUNTIME
         self._run: Callable[[Sequence[Any]], Sequence[Any]]
-        try:
-            if simulated and not execution.can_be_split(program, simulated):
-                raise PasskitError("the program cannot be cut at its delegates")
-            if simulated:
-                self._run = Execution(program, simulated, False, name)
-            elif self.whole:
-                self._run = self.whole.load(self.method)
-            else:
-                plain = execution.plain_method(self.method.program, name)
-                self._run = execution.on_runtime(plain, CAN_FORK)
-            return runner
-        except Exception as error:
-            if not simulated or len(simulated) < len(program.find({DELEGATE})):
-                raise PasskitError(f"{runner} cannot load it: {describe(error)}") from error
-            self._run = Execution(program, simulated, in_pytorch=True)
-            return f"PyTorch for the CPU's operators ({describe(error)})"
+        if simulated:
+            in_pytorch = not execution.can_be_split(program, simulated)
+            self._run = Execution(program, simulated, in_pytorch, name)
+            return STAND_IN if in_pytorch else RUNTIME
+        if self.whole:
+            self._run = self.whole.load(self.method)
+            return self.whole.description
+        self._run = execution.on_runtime(
+            execution.plain_method(self.method.program, name), CAN_FORK
+        )
+        return RUNTIME
 
 
 def _require_runtime(delegates: Iterable[Any], *reasons: str) -> None:
     for delegate in delegates:
         if not execution.runtime_has(delegate):
-            raise ToolError(next(iter(reasons), f"nothing here runs {delegate.backend_id}"))
+            raise _NoSimulator(next(iter(reasons), f"nothing here runs {delegate.backend_id}"))
 
 
 def _flat_inputs(spec: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

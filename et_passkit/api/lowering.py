@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -17,6 +18,7 @@ from et_passkit.api.partitioners import as_plan
 from et_passkit.api.plan import journal_of
 from et_passkit.api.tasks import Task, read
 from et_passkit.contracts.errors import PasskitError, unknown
+from et_passkit.engine.process import contained
 from et_passkit.lowering.auto import run_searching
 from et_passkit.lowering.capturing import Source
 from et_passkit.lowering.lowered import Lowered, history_of, simulator_of
@@ -26,6 +28,7 @@ from et_passkit.reporting.progress import Progress, reporter
 from et_passkit.reporting.records import Cost
 
 
+@contained
 def lower(
     model: torch.nn.Module | ExportedProgram | Mapping[str, Any],
     inputs: Any,
@@ -60,10 +63,11 @@ def lower(
         quantizer: One of the target's presets, such as ``"int8"`` or ``"a16w8"``; ``"auto"`` for
             the fastest mix that reaches ``min_sqnr_db``; a PT2E quantizer; or None for float.
         overrides: Another preset, or ``"float"``, for modules by name or by type.
-        calibration: Batches like ``inputs``, or a file or folder. By default the example alone.
-        validation: Batches on which the result is compared with the float model. By default one
-            batch is, as a cheap check. False measures nothing.
-        min_sqnr_db: Raise `AccuracyError` if the worst output is below this.
+        calibration: Batches like ``inputs``, or a file or folder. A quantizer that sets ranges
+            needs them. ``[inputs]`` says that the example is meant.
+        validation: Batches on which the result is compared with the float model. By default a few
+            calibration batches are, and a wrong result is refused. False measures nothing.
+        min_sqnr_db: Raise `AccuracyError` if the worst output is below this, and only then.
         metrics: The names of more metrics, or by name your own ``metric(expected, actual)``.
         progress: Draw a bar while validating or searching, if stderr is a terminal; or
             ``progress(label, done, total)``.
@@ -95,22 +99,26 @@ def lower(
     return fulfil(read(plan, source, request, reader, reader_options), progress)
 
 
+@contained
 def measure(
     model: torch.nn.Module | ExportedProgram | Mapping[str, Any],
     inputs: Any,
     target: Any,
     **options: Any,
 ) -> tuple[Lowered, Cost]:
-    """`lower`, and what the result costs. With ``only=[]`` this measures the stock flow."""
+    """`lower`, and what the result costs. With ``only=[]`` this measures the stock flow.
+
+    Without data it calibrates on the example, and of a wrong result it only warns.
+    """
     progress = options.pop("progress", True)
-    edge = fulfil(read_options(model, inputs, target, options, estimates=True), progress)
+    edge = fulfil(read_trial(model, inputs, target, options), progress)
     assert edge.report.cost is not None
     return edge, edge.report.cost
 
 
-def read_options(model: Any, inputs: Any, target: Any, options: Any, estimates: bool) -> Task:
-    """For the entrances that take `lower`'s arguments without listing them."""
-    rest = {k: v for k, v in options.items() if k not in (lower.__kwdefaults__ or ())}
+def read_trial(model: Any, inputs: Any, target: Any, options: Any) -> Task:
+    """For the entrances that measure, and take `lower`'s arguments without listing them."""
+    rest = {k: v for k, v in options.items() if k not in inspect.unwrap(lower).__kwdefaults__}
 
     def fields_of(kind: Any) -> dict[str, Any]:
         return {
@@ -119,7 +127,8 @@ def read_options(model: Any, inputs: Any, target: Any, options: Any, estimates: 
 
     source, request = Source(model, inputs, **fields_of(Source)), Request(**fields_of(Request))
     reading = options.get("reader"), options.get("reader_options")
-    return read(as_plan(target, rest), source, replace(request, estimates=estimates), *reading)
+    trial = replace(request, estimates=True, is_trial=True)
+    return read(as_plan(target, rest), source, trial, *reading)
 
 
 def fulfil(task: Task, progress: bool | Progress) -> Lowered:
@@ -138,6 +147,7 @@ def fulfil(task: Task, progress: bool | Progress) -> Lowered:
     return lowered
 
 
+@contained
 def simulator(edge: EdgeProgramManager, method: str | None = None) -> Simulator:
     """The result of `lower` or `measure`, as a function with the model's own inputs and outputs.
 

@@ -16,6 +16,7 @@ from et_passkit.api.plan import Plan, plan, schedule_of
 from et_passkit.contracts.errors import PasskitError, warn
 from et_passkit.contracts.spec import CORE
 from et_passkit.data.calls import Call
+from et_passkit.engine.process import contained
 from et_passkit.lowering.lowered import Lowered
 from et_passkit.lowering.partitioning import hooks_paused, paused
 from et_passkit.lowering.pipeline import run_pipeline
@@ -108,6 +109,7 @@ def open_seams(plan: Plan) -> AbstractContextManager[Any]:
     return seams_open(schedule := schedule_of(plan), toolchain_of(schedule))
 
 
+@contained
 def to_edge_transform_and_lower(
     programs: ExportedProgram | Mapping[str, ExportedProgram],
     transform_passes: Any = None,

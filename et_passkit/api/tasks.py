@@ -12,13 +12,14 @@ from et_passkit.api.plan import Plan, loaded_of, targets_of
 from et_passkit.contracts.errors import PasskitError, did_you_mean
 from et_passkit.contracts.spec import FLOAT
 from et_passkit.data.files import Files
-from et_passkit.engine.forks import weight_nodes
 from et_passkit.engine.program import Program
-from et_passkit.lowering.capturing import Source, capture, paths_in
+from et_passkit.lowering.capturing import Copies, Source, capture, paths_in
 from et_passkit.lowering.request import Request
+from et_passkit.lowering.state import with_shared_state
 from et_passkit.lowering.unit import Method, Unit, naming
 from et_passkit.planning.saved import SavedData, SavedMethod, SavedMix, SavedPlan
 from et_passkit.quantization.integer_io import io_of
+from et_passkit.quantization.pt2e import tensors_of
 
 _MISFIT = "The saved plan does not fit the model:"
 
@@ -75,7 +76,7 @@ def read(
         )
     options = {**saved.data.reader_options, **(reader_options or {})}
     files = Files(request.targets[0].catalog.parts, reader or saved.data.reader, options)
-    methods, requests, paths = {}, {}, []
+    methods, requests, paths, weights = {}, {}, [], Copies()
     for name, (own, wanted) in split.items():
         with naming(name, is_named):
             fit = saved.methods.get(name, SavedMethod())
@@ -83,15 +84,13 @@ def read(
             if own.calibration is None and (wanted.quantizer or wanted.overrides):
                 own = replace(own, calibration=saved.data.paths_for(name) or None)
             _require_agreement(own, wanted)
-            methods[name] = capture(name, own, wanted.targets[0], files)
+            methods[name] = capture(name, own, wanted.targets[0], files, weights)
             _require_fit(fit, _sizes_of(methods[name].model))
             requests[name] = _after_training(methods[name], wanted)
         paths += [f"{name}=" * is_named + str(p.absolute()) for p in paths_in(own.calibration)]
     files.require_used(reader_options or ())
-    unit, data = (
-        Unit(methods, is_named, files.notes),
-        SavedData(tuple(paths), files.reader, options),
-    )
+    unit = with_shared_state(Unit(methods, is_named, files.notes))
+    data = SavedData(tuple(paths), files.reader, options)
     return Task(plan, unit, replace(request, methods=requests), data)
 
 
@@ -152,9 +151,9 @@ def _after_training(method: Method, request: Request) -> Request:
 
 
 def _sizes_of(model: ExportedProgram, mix: SavedMix | None = None) -> SavedMethod:
-    program = Program(model)
+    weights = tensors_of(Program(model)).values()
     inputs = tuple(f"{port.dtype}{list(port.shape)}" for port in io_of(model, None).inputs)
-    return SavedMethod(inputs, sum(program.stored(n).numel() for n in weight_nodes(program)), mix)
+    return SavedMethod(inputs, sum(weight.numel() for weight in weights), mix)
 
 
 def _require_fit(saved: SavedMethod, found: SavedMethod) -> None:

@@ -16,6 +16,7 @@ from et_passkit.api.tasks import read
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import AUTO, INT8, canonical
 from et_passkit.data.calls import copied
+from et_passkit.engine.process import contained
 from et_passkit.engine.program import Program
 from et_passkit.lowering.capturing import Source
 from et_passkit.lowering.pipeline import calibrate, pre_quant, run_stretch
@@ -23,6 +24,7 @@ from et_passkit.lowering.request import Request
 from et_passkit.quantization.training import Origin, Trainable
 
 
+@contained
 def prepare_qat(
     model: torch.nn.Module | ExportedProgram,
     inputs: Any,
@@ -51,7 +53,8 @@ def prepare_qat(
         raise PasskitError("The model is quantized or prepared already. Give its float form.")
     if isinstance(model, torch.nn.Module):
         model = _in_eval_mode(model)
-    task = read(plan, Source(model, inputs, None, calibration), Request((), quantizer, overrides))
+    start = Request((), quantizer, overrides, is_trial=True)  # Training moves the ranges.
+    task = read(plan, Source(model, inputs, None, calibration), start)
     (method,) = task.unit.methods.values()
     if not any(weight.requires_grad for weight in method.model.parameters()):
         raise PasskitError("The model has no weight to train. Call its requires_grad_() first.")

@@ -11,11 +11,12 @@ from executorch.exir import to_edge
 from torch.export import ExportedProgram
 
 from et_passkit.accuracy.parallel import in_parallel
-from et_passkit.api.lowering import read_options
+from et_passkit.api.lowering import read_trial
 from et_passkit.api.plan import Plan, targets_of
 from et_passkit.api.tasks import Task
 from et_passkit.contracts.errors import AccuracyError, PasskitError, describe
 from et_passkit.contracts.spec import AUTO, canonical
+from et_passkit.engine.process import contained
 from et_passkit.lowering.pipeline import run_pipeline
 from et_passkit.lowering.report import Report
 from et_passkit.lowering.toolchains import toolchain_of
@@ -64,6 +65,7 @@ class Tuning:
         return format_table(("", "trial", "cost"), rows)
 
 
+@contained
 def tune(
     model: Any,
     inputs: Any,
@@ -92,7 +94,7 @@ def tune(
             "tune would repeat the search of 'auto' for every plan. Tune with a preset, then "
             "give the plan that it finds to lower with quantizer='auto'."
         )
-    task = read_options(model, inputs, target, options, estimates=True)
+    task = read_trial(model, inputs, target, options)
     with reporter(progress, is_long=True) as tell:
         return tuned(task, sram_limit_kib, tell)
 

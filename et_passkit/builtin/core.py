@@ -80,7 +80,7 @@ LEGALISING = [
         "Keep an attention mask from setting the scale of the scores",
         "store_constants",
         "hoist_slices",  # It would rebuild a marked node without its mark.
-        options={"leak": _MASK_LEAK},
+        options={"leak": _MASK_LEAK, "expands_attention": True},
         approximates=_MASK_LEAK,
     ),
     _pass("unroll_recurrent", "Write an LSTM, GRU or RNN as linear layers and gates"),
@@ -122,7 +122,7 @@ LEGALISING = [
         "split_resizes",
         "Write a resize as one step along each axis",
         "nearest nearest_exact linear cubic antialiased 1d 2d 3d batched aligned fractional "
-        "by_2_4_8 shrinking",
+        "by_2_4_8 shrinking inexact",
         "fold_padding",
         assumes_finite=True,
     ),
@@ -137,7 +137,7 @@ LEGALISING = [
         "Write an operator that the backend lacks with others that it has",
         "log2 log_sigmoid softplus mish clamp_min clamp_max clip expand_as reshape_as narrow mt "
         "swapaxes swapdims max min addcmul threshold jumping square trunc round stack addmm "
-        "bitwise_not",
+        "bitwise_not relu6 prelu 4d",
     ),
     _pass(
         "select_median",
@@ -153,6 +153,21 @@ LEGALISING = [
         before=["core.split_linear"],
     ),
 ]
+FUNCTIONALIZE_VIEWS = replace(
+    _pass(
+        "functionalize_views",
+        "Turn a write through a view into a value that later readers use",
+        "store_constants",
+    ),
+    default=True,
+)
+CONTIGUOUS_INSIDE = _pass(
+    "contiguous_inside",
+    "Store weights and inner values row-major, where a kernel needs that",
+    "fold_batch_norm",
+    options={"spares": []},
+    scopes=["program"],
+)
 CALIBRATED = [
     _calibrated(
         "calibrate_masks", "Make marked masks as shallow as the data allow", calibrated="float"
@@ -187,12 +202,12 @@ PARTS: list[tuple[Any, str, str, str]] = [
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
     tunable = (replace(spec, tunable=True) for spec in FOR_SPEED)
-    return [*ON_BOTH_SIDES, *tunable, *LEGALISING, *CALIBRATED]
+    return [*ON_BOTH_SIDES, *tunable, *LEGALISING, FUNCTIONALIZE_VIEWS, *CALIBRATED]
 
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    return ON_BOTH_SIDES
+    return [*ON_BOTH_SIDES, CONTIGUOUS_INSIDE]
 
 
 @hookimpl

@@ -13,7 +13,7 @@ from torch.fx import Node
 from et_passkit.calibration.weights import Weight, weights_of
 from et_passkit.data.calls import is_held_out
 from et_passkit.engine import Draft, Program
-from et_passkit.quantization.pt2e import OBSERVED_AS
+from et_passkit.quantization.pt2e import ALSO_OBSERVED_AS, OBSERVED_AS
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.quantization.unrounded import unrounded
 from et_passkit.verification.evaluator import Semantics
@@ -35,7 +35,7 @@ class CalibratedPass(ABC, Generic[Seen]):
             data. It is then measured quantized too, in place of being verified.
     """
 
-    allowed_loss_db: ClassVar[float] = 0.0
+    allowed_loss_db: float = 0.0
     keeps_meaning: ClassVar[bool] = True
 
     def learns_from(self, batch: int) -> bool:
@@ -60,6 +60,10 @@ class Calibration:
     _batches: Callable[[], Sequence[Sequence[Any]]]
     _expected: list[list[Any]] = field(default_factory=list)
 
+    def batches(self) -> Sequence[Sequence[Any]]:
+        """The flat inputs of a few batches that the pass learns from."""
+        return self._batches()
+
     def preset_of(self, node: Node) -> str | None:
         """None if the user gave a Quantizer of their own."""
         return self._scheme.preset_of(node) if self._scheme else None
@@ -75,6 +79,10 @@ class Calibration:
     def observe_as(self, node: Node, function: Callable[[Tensor], Tensor]) -> None:
         """Show the quantizer's observers ``function(x)`` for this input of the float graph."""
         node.meta[OBSERVED_AS] = function
+
+    def observe_also(self, node: Node, function: Callable[[Tensor], Tensor]) -> None:
+        """Show them the data once more, with ``function(x)`` for this input of the float graph."""
+        node.meta[ALSO_OBSERVED_AS] = function
 
     def sqnr_db(self, program: Program, values: Mapping[Node, Tensor]) -> float:
         """Of a quantized graph in which some nodes have other values, on batches of the pass's."""

@@ -83,7 +83,7 @@ class Weight:
 
     def set_rounded(self, rounded: Rounded) -> None:
         self.set_steps(rounded.steps)
-        store(self.program, operand(self.quantize), rounded.values.to(self.values.dtype))
+        store(self.program, operand(self.quantize), rounded.values.to(self.values).contiguous())
 
     def set_bias(self, bias: Tensor) -> None:
         """For a layer whose `bias` is not None."""

@@ -172,7 +172,7 @@ def lower(
         typer.Option(metavar="[METHOD=]PATH", help="Other real inputs, to measure accuracy on."),
     ] = None,
     mean: Annotated[
-        str, typer.Option(metavar="R,G,B", help="Subtract this from photographs' pixels of 0 to 1.")
+        str, typer.Option(metavar="R,G,B", help="Subtract this from pixels of 0 to 1.")
     ] = "",
     std: Annotated[str, typer.Option(metavar="R,G,B", help="Then divide them by this.")] = "",
     reader: Annotated[str | None, _part("The reader for the data")] = None,

@@ -14,7 +14,6 @@ from et_passkit.api.saving import plan_text
 from et_passkit.cli.models import check_model, files_read, load_model, model_file
 from et_passkit.cli.outputs import Outputs, write
 from et_passkit.cli.terminal import Say, working
-from et_passkit.contracts.errors import warn
 from et_passkit.contracts.spec import AUTO, INT8, canonical
 from et_passkit.contracts.step import Step
 from et_passkit.lowering.request import Request
@@ -72,7 +71,6 @@ class Command:
             request = replace(self.request, constant_methods=constants)
             task = read(plan, replace(source, **data), request, self.reader, self.reader_options)
         self.outputs.check(sources)
-        _warn_if_uncalibrated(task)
         task, stock, trials = self._beside_stock(task, say)
         first, *others = targets_of(plan := task.plan)
         request = task.request.changed(targets=(first.observed_by(_Narrator(say)), *others))
@@ -84,7 +82,8 @@ class Command:
             if self.outputs.report is None:
                 raise
             write(self.outputs.of_report(plan.report, title))  # It shows where the accuracy went.
-            raise AccuracyError(f"{error} See {self.outputs.report}.", error.sqnr_db) from error
+            error.args = (f"{error} See {self.outputs.report}.",)
+            raise
         for name, own in stock.methods.items():
             edge.report.methods[name].stock_profile = own.profile
         say("Serialising")
@@ -167,17 +166,6 @@ def _paths(purpose: str, given: Sequence[str], model: Any) -> Any:
             )
         paths.setdefault(name or names[0], []).append(path)
     return paths if isinstance(model, dict) else paths["forward"]
-
-
-def _warn_if_uncalibrated(task: Task) -> None:
-    presets, request = task.request.targets[0].catalog.parts.presets, task.request
-    names = map(canonical, [request.quantizer or "", *(request.overrides or {}).values()])
-    quantizes = any(name in presets and presets[name].quantizes for name in names)
-    if quantizes and not any(method.calibration for method in task.unit.methods.values()):
-        warn(
-            "Without --calibration, ranges come from the example input alone, and accuracy may "
-            "be poor."
-        )
 
 
 class _Narrator(Observer):

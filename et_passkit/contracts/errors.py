@@ -7,6 +7,7 @@ import inspect
 import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 
 class PasskitError(Exception):
@@ -31,15 +32,17 @@ class VerificationError(PassError):
 
 
 class AccuracyError(PasskitError):
-    """The lowered program is further from the float model than was allowed.
+    """The lowered program does not run, or is further from the float model than was allowed.
 
     Attributes:
-        sqnr_db: What it reached. The plan's ``report.accuracy`` has the whole analysis.
+        sqnr_db: What it reached.
+        result: The `Lowered` that was refused. `tune` has none.
+        report: Its report, with the whole analysis.
     """
 
-    def __init__(self, message: str, sqnr_db: float | None = None) -> None:
+    def __init__(self, message: str, sqnr_db: float | None = None, result: Any = None) -> None:
         super().__init__(message)
-        self.sqnr_db = sqnr_db
+        self.sqnr_db, self.result, self.report = sqnr_db, result, result and result.report
 
 
 class PasskitWarning(UserWarning):

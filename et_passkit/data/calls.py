@@ -16,7 +16,8 @@ from et_passkit.contracts.errors import PasskitError
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program
-from et_passkit.verification.samples import input_mismatch
+from et_passkit.engine.sizes import has_plain_strides, plain_order
+from et_passkit.verification.samples import in_dim_order_of, input_mismatch, laid_out
 
 
 class Call(NamedTuple):
@@ -70,9 +71,10 @@ def _checked(program: ExportedProgram, example: Call, batches: Any, purpose: str
                 "Each batch is a tuple like the example inputs, without labels."
             )
         require_finite(call, f"{purpose.title()} batch {count}", example)
-        yield call
+        leaves, tree = pytree.tree_flatten(call)
+        yield pytree.tree_unflatten(list(map(in_dim_order_of, leaves, expected)), tree)
     if not count:
-        raise PasskitError(f"{purpose} is empty. Give some batches, or None to use the example.")
+        raise PasskitError(f"{purpose} is empty. Give some batches.")
 
 
 def in_order_of(example: Call, call: Call) -> Call:
@@ -108,6 +110,25 @@ def as_call(inputs: Any) -> Call:
     if isinstance(inputs, Mapping):
         return Call((), dict(inputs))
     return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+def plainly_strided(call: Call) -> Call:
+    """The call itself, unless a tensor lies in memory in a way that no program can take."""
+
+    def is_plain(item: Any) -> bool:
+        return not isinstance(item, torch.Tensor) or has_plain_strides(item)
+
+    if all(map(is_plain, pytree.tree_leaves(call))):
+        return call
+    return pytree.tree_map(
+        lambda x: x if is_plain(x) else laid_out(x.detach(), plain_order(x)), call
+    )
+
+
+def spread(batches: Sequence[Any], count: int) -> list[Any]:
+    """At most so many, from the first to the last at even steps."""
+    last, steps = len(batches) - 1, max(count - 1, 1)
+    return [batches[k] for k in sorted({round(step * last / steps) for step in range(count)})]
 
 
 def is_held_out(batch: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,9 +21,21 @@ from et_passkit.toolchain.parts import Reader
 
 
 def files_in(path: Path) -> list[Path]:
-    """A file, or those in a folder and below it that are not hidden."""
-    found = sorted(path.rglob("*")) if path.is_dir() else [path]
-    return [file for file in found if file.is_file() and (file == path or file.name[0] != ".")]
+    """A file, or all in a folder and below it. A linked folder counts, once."""
+    found, visited = [] if path.is_dir() else [path], set()
+    for folder, inner, names in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:
+            inner.clear()
+        else:
+            visited.add(real)
+            inner.sort()
+            found += filter(Path.is_file, (Path(folder, name) for name in names))
+    return sorted(found)
+
+
+def is_hidden(file: Path, folder: Path) -> bool:
+    """A desktop keeps thumbnails and its bin in hidden folders."""
+    return any(part.startswith(".") for part in file.relative_to(folder).parts)
 
 
 @dataclass
@@ -57,16 +70,16 @@ class Files:
             raise PasskitError(
                 f"The data has no reader with the option {unused[0]!r}."
                 f"{did_you_mean(unused[0], self._known)} Leave it out: mean and std, for one, are "
-                "for a folder of photographs."
+                "for photographs and bytes."
             )
 
     def _read(self, path: Path, program: ExportedProgram, purpose: str) -> Iterable[Any]:
         if not path.exists():
             raise PasskitError("it is no file or folder. Check the path.")
-        reader: Reader = self.parts.build("reader", self.reader or self._commonest(path))
-        self._known.update(reader.options)
+        reader: Reader = self.parts.build("reader", self.reader or self._reader_for(path))
         options = {key: self._setting(key, usual) for key, usual in reader.options.items()}
         batches = reader.read(path, program, **options)
+        self._known |= options.keys() - getattr(batches, "unused_options", ())
         self.notes += [f"{purpose}: {batches.summary}"] if hasattr(batches, "summary") else []
         return batches
 
@@ -76,20 +89,21 @@ class Files:
         is_typed = isinstance(setting, str) and isinstance(usual, int | float)
         return msgspec.convert(setting.strip(), type(usual), strict=False) if is_typed else setting
 
-    def _commonest(self, path: Path) -> str:
-        """In a folder, the commonest kind of file is the data. The host's readers win a tie."""
-        found, offers = (
-            [file.suffix.lower() for file in files_in(path)],
-            self.parts.offers["reader"],
-        )
+    def _reader_for(self, path: Path) -> str:
+        """A plugin's is chosen only where the host has none, so installing it changes nothing."""
+        found = {file.suffix.lower() for file in files_in(path) if not is_hidden(file, path)}
+        offers = self.parts.offers["reader"]
         taken = {name: self.parts.build("reader", name).suffixes for name in offers}
-        counts = {name: sum(suffix in own for suffix in found) for name, own in taken.items()}
-        first, *rivals = (name for name, count in counts.items() if count == max(counts.values()))
-        if not counts[first] and path.is_file():
+        able = [name for name in offers if not found.isdisjoint(taken[name])]
+        able = [name for name in able if offers[name].distribution == HOST] or able
+        if not able and path.is_file():
             kinds = " ".join(sorted({suffix for own in taken.values() for suffix in own}))
             raise PasskitError(
                 f"its kind of file is unknown. Name a reader, or give one of {kinds}"
             )
-        if rivals and offers[first].distribution != HOST:
-            raise PasskitError(f"the readers {first} and {rivals[0]} both take it. Name one.")
-        return first
+        if len(able) > 1:
+            raise PasskitError(
+                f"it has files for the readers {able[0]} and {able[1]}. Give each kind a folder, "
+                "or name the one to read with reader= or --reader."
+            )
+        return next(iter(able or offers))

@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.data.calls import Call, as_call
+from et_passkit.data.files import files_in, is_hidden
 from et_passkit.engine.internals import pytree
 from et_passkit.toolchain.parts import Reader
 
@@ -131,10 +132,9 @@ def _pictures(folder: Path, frame: _Frame) -> tuple[list[Tensor], list[Path], in
     """Also the files that are none, and how many photographs there are in all."""
     if not folder.is_dir():
         raise PasskitError(f"There is no folder {folder}. Check the path.")
-    files = [file for file in folder.rglob("*") if file.is_file()]
+    files = files_in(folder)
     files.sort(key=lambda file: (unicodedata.normalize("NFC", str(file)).casefold(), file))
-    # A desktop keeps thumbnails and its bin in hidden folders.
-    shown = (f for f in files if not any(p.startswith(".") for p in f.relative_to(folder).parts))
+    shown = (file for file in files if not is_hidden(file, folder))
     found = [file for file in shown if _read(file, None) is not None]
     chosen = found[:: math.ceil(len(found) / _MOST_PHOTOGRAPHS) or 1]
     read = {file: _read(file, frame) for file in chosen}
@@ -152,7 +152,7 @@ def _read(file: Path, frame: _Frame | None) -> Any:
     """None for what is no image, or a damaged one. Without a frame, only its header is read."""
     try:
         with Image.open(file, formats=_formats()) as image:
-            return _fitted(ImageOps.exif_transpose(image), frame) if frame else file
+            return _fitted(_in_bytes(image, file), frame) if frame else file
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return None
 
@@ -164,9 +164,21 @@ def _formats() -> list[str]:
     return sorted(known & {"AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"})
 
 
+def _in_bytes(stored: Image.Image, file: Path) -> Image.Image:
+    """Upright. Pillow's convert would clip wider pixels, not scale them."""
+    image = ImageOps.exif_transpose(stored)
+    if not image.mode.startswith(("I", "F")):
+        return image
+    pixels = np.asarray(image) / (1 if image.mode == "F" else 65535)
+    if (image.mode, stored.format) == ("I", "TIFF") or not ((pixels >= 0) & (pixels <= 1)).all():
+        raise PasskitError(
+            f"{file} has pixels of 32 bits, and no way to say which value is white. Save it with 8 "
+            "or 16 bits or as floats from 0 to 1, or give arrays."
+        )
+    return Image.fromarray((pixels * 255).round().astype(np.uint8))
+
+
 def _fitted(image: Image.Image, frame: _Frame) -> Tensor:
-    if image.mode.startswith("I"):  # Sixteen bits of grey, which convert would clip.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     size = frame.width, frame.height

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -11,40 +13,81 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from et_passkit.contracts.errors import PasskitError, one_line, warn
+from et_passkit.contracts.errors import PasskitError, one_line
 from et_passkit.contracts.spec import canonical
 from et_passkit.data.calls import Call
-from et_passkit.data.files import files_in
+from et_passkit.data.files import files_in, is_hidden
 from et_passkit.engine import Program, is_static, is_tensor, shape, value
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.sizes import example_size
 from et_passkit.toolchain.parts import Reader
 
 _FORMATS = "Give a .npy, a .npz, or a .pt that holds only tensors, lists and dictionaries"
+_SCALING = ("scale", "mean", "std")
+
+
+class _Batches(list[Call]):
+    unused_options: Collection[str] = ()
 
 
 class TensorReader(Reader):
+    """Integers for a float input become ``(value * scale - mean) / std``."""
+
     suffixes = (".npy", ".npz", ".pt", ".pth")
+    options = MappingProxyType(dict.fromkeys(("key", *_SCALING)))
 
     def read(self, path: Path, program: ExportedProgram, **options: Any) -> list[Call]:
-        files = [f for f in files_in(path) if f == path or f.suffix.lower() in self.suffixes]
-        return [call for file in files for call in _calls(file, program)]
+        shown = (file for file in files_in(path) if not is_hidden(file, path))
+        inputs, batches = list(filter(is_tensor, Program(program).user_inputs())), _Batches()
+        batches.unused_options = _SCALING
+        for file in (f for f in shown if f == path or f.suffix.lower() in self.suffixes):
+            samples: dict[Node, list[torch.Tensor]] = {node: [] for node in inputs}
+            for node, arrays in _by_input(_read(file), inputs, options.get("key")).items():
+                for array in arrays:
+                    if _needs_scaling(array, node, options):
+                        array, batches.unused_options = _scaled(array, node, options), ()
+                    samples[node] += _samples(_cast(array, node), node)
+            batches += _calls(samples, program)
+        return batches
 
 
-def _calls(path: Path, program: ExportedProgram) -> Iterator[Call]:
-    """Inputs that are no tensors keep the example's values."""
-    nodes = Program(program).user_inputs()
-    tensors = list(filter(is_tensor, nodes))
-    arrays = _by_input(_read(path), tensors)
-    batches = {node: _batches(arrays[node], node) for node in tensors}
-    counts = {node.name: len(found) for node, found in batches.items()}
+def _calls(samples: Mapping[Node, list[torch.Tensor]], program: ExportedProgram) -> Iterator[Call]:
+    """Batches of the example's size, however the samples were grouped. The last is filled up.
+
+    Samples of one size go together, each with its partners. Other inputs keep the example's values.
+    """
+    rows = {node: example_size(shape(node)[0]) if _is_batched(node) else 1 for node in samples}
+    counts = {node.name: math.ceil(len(own) / rows[node]) for node, own in samples.items()}
+    if empty := [name for name, count in counts.items() if not count]:
+        raise PasskitError(f"it holds no samples for {empty[0]}. Give some.")
     if len(set(counts.values())) > 1:
         raise PasskitError(f"the inputs have unlike numbers of batches, {counts}. Trim them.")
+    # Inputs with unlike batch sizes are partners only batch by batch.
+    steps = rows if len(set(rows.values())) > 1 else dict.fromkeys(rows, 1)
+    if len({math.ceil(len(own) / steps[node]) for node, own in samples.items()}) > 1:
+        raise PasskitError("the inputs have unlike numbers of samples. Trim them.")
+    alike: dict[Any, list[dict[Node, list[torch.Tensor]]]] = {}
+    for k in range(min(math.ceil(len(own) / steps[node]) for node, own in samples.items())):
+        partners = {n: _filled(own, k * steps[n], steps[n]) for n, own in samples.items()}
+        sizes = tuple(sample.shape for own in partners.values() for sample in own)
+        alike.setdefault(sizes, []).append(partners)
     examples, tree = pytree.tree_flatten(program.example_inputs)
-    pairs = list(zip(nodes, examples, strict=True))
-    for index in range(min(counts.values())):
-        flat = [batches[node][index] if node in batches else example for node, example in pairs]
-        yield Call(*pytree.tree_unflatten(flat, tree))
+    flat = dict(zip(Program(program).user_inputs(), examples, strict=True))
+    size = min(rows[node] // steps[node] for node in rows)
+    for group in alike.values():
+        for start in range(0, len(group), size):
+            for node in samples:
+                own = [sample for one in _filled(group, start, size) for sample in one[node]]
+                flat[node] = torch.stack(own).contiguous() if _is_batched(node) else own[0]
+            yield Call(*pytree.tree_unflatten(list(flat.values()), tree))
+
+
+def _filled(items: Sequence[Any], start: int, count: int) -> list[Any]:
+    return [items[(start + k) % len(items)] for k in range(count)]
+
+
+def _is_batched(node: Node) -> bool:
+    return len(shape(node)) > 1
 
 
 def _read(path: Path) -> Any:
@@ -63,30 +106,78 @@ def _read(path: Path) -> Any:
         ) from error
 
 
-def _by_input(data: Any, inputs: Sequence[Node]) -> dict[Node, list[torch.Tensor]]:
+def _by_input(data: Any, inputs: Sequence[Node], key: Any) -> dict[Node, list[torch.Tensor]]:
     """Accepts a container of the inputs, by name or in order, or a list of such containers."""
     if not all(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(data)):
         raise PasskitError(f"it holds more than tensors. {_FORMATS}.")
+    if len(inputs) == 1:
+        return {inputs[0]: _of_one_input(data, inputs[0].name, key, is_one_call=False)}
     names = [node.name for node in inputs]
     if isinstance(data, Mapping):
         keyed = {canonical(str(key)): item for key, item in data.items()}
         if all(canonical(name) in keyed for name in names):
             return {node: pytree.tree_leaves(keyed[canonical(node.name)]) for node in inputs}
-        if len(inputs) > 1 and list(keyed) != [f"arr_{index}" for index in range(len(inputs))]:
+        if list(keyed) != [f"arr_{index}" for index in range(len(inputs))]:
             raise PasskitError(f"its arrays are {', '.join(keyed)}. Name them {', '.join(names)}.")
         data = list(data.values())
     if isinstance(data, list | tuple) and all(
         isinstance(call, list | tuple | Mapping) for call in data
     ):
-        calls = [_by_input(call, inputs) for call in data]
+        calls = [_by_input(call, inputs, key) for call in data]
         return {node: [array for call in calls for array in call[node]] for node in inputs}
-    if len(inputs) == 1:
-        return {inputs[0]: pytree.tree_leaves(data)}
     if not isinstance(data, list | tuple) or len(data) != len(inputs):
         raise PasskitError(
             f"the model has {len(inputs)} inputs. Give a .npz with {', '.join(names)}."
         )
     return {node: pytree.tree_leaves(item) for node, item in zip(inputs, data, strict=True)}
+
+
+def _of_one_input(data: Any, name: str, key: Any, is_one_call: bool) -> list[torch.Tensor]:
+    """Several arrays are batches if they are listed or numbered. Else one may be the targets."""
+    if isinstance(data, torch.Tensor):
+        return [data]
+    is_named = isinstance(data, Mapping)
+    items = {canonical(str(k)): item for k, item in (data.items() if is_named else enumerate(data))}
+    if not is_named and not any(isinstance(item, torch.Tensor) for item in data):
+        return [array for call in data for array in _of_one_input(call, name, key, True)]
+    if (wanted := canonical(str(name if key is None else key))) in items:
+        return pytree.tree_leaves(items[wanted])
+    is_numbered = len({known.rstrip("_-0123456789") for known in items}) == 1
+    is_series = isinstance(data, list) or (is_numbered and len(items) > 2)
+    if key is not None or (len(items) > 1 and (is_one_call or not is_series)):
+        raise PasskitError(
+            f"its arrays are {', '.join(items)}, and the model has one input. Name that array "
+            f"{name}, or say which it is with the reader option key, as in key={next(iter(items))}."
+        )
+    return pytree.tree_leaves(data)
+
+
+def _needs_scaling(array: torch.Tensor, node: Node, options: Mapping[str, Any]) -> bool:
+    """Zeros and ones are a mask, unless they are bytes for which a scaling is given."""
+    if array.is_floating_point() or array.is_complex() or not value(node).is_floating_point():
+        return False
+    is_given = any(options.get(name) is not None for name in _SCALING)
+    return (is_given and array.dtype == torch.uint8) or not array.bool().to(array).equal(array)
+
+
+def _scaled(array: torch.Tensor, node: Node, options: Mapping[str, Any]) -> torch.Tensor:
+    scale, mean, std = map(options.get, _SCALING)
+    if scale is None and (array.dtype != torch.uint8 or (mean, std) == (None, None)):
+        raise PasskitError(
+            f"it is {array.dtype}, and {node.name} takes floats. Say how they are scaled: with the "
+            "reader option scale, which may be 1, or for pixels of 0 to 255 with mean and std."
+        )
+
+    def by_channel(numbers: Any) -> torch.Tensor:
+        found, sizes = torch.tensor(numbers, dtype=torch.float32).flatten(), shape(node)
+        if len(found) == 1 or (len(sizes) > 2 and len(found) == sizes[-3]):
+            return found.view(-1, 1, 1) if len(found) > 1 else found[0]
+        if len(found) != sizes[-1]:
+            raise PasskitError(f"{node.name} has no {len(found)} channels. Mend mean and std.")
+        return found
+
+    floats = array / 255 if scale is None else array * float(scale)
+    return (floats - by_channel(mean or 0)) / by_channel(1 if std is None else std)
 
 
 def _cast(array: torch.Tensor, node: Node) -> torch.Tensor:
@@ -96,36 +187,11 @@ def _cast(array: torch.Tensor, node: Node) -> torch.Tensor:
         raise PasskitError(
             f"{node.name} is {dtype}, which cannot hold these {array.dtype} values. Convert them."
         )
-    if dtype.is_floating_point and not array.is_floating_point():
-        warn(
-            f"The data for {node.name} is {array.dtype}, and is used without scaling. "
-            "If these are raw pixels, preprocess them as the model expects."
-        )
     return cast
 
 
-def _batches(arrays: list[torch.Tensor], node: Node) -> list[torch.Tensor]:
-    """Batches of the example's size, however the samples were grouped. The last is filled up."""
-    wanted = shape(node)
-    is_batched = len(wanted) > 1
-    alike: dict[torch.Size, list[torch.Tensor]] = {}
-    for array in arrays:
-        for sample in _samples(_cast(array, node), wanted[is_batched:], node):
-            alike.setdefault(sample.shape, []).append(sample)
-    if not alike:
-        raise PasskitError(f"it holds no samples for {node.name}. Give some.")
-    if not is_batched:
-        return [sample for samples in alike.values() for sample in samples]
-    size = example_size(wanted[0])
-    return [
-        torch.stack([samples[(start + i) % len(samples)] for i in range(size)]).contiguous()
-        for samples in alike.values()
-        for start in range(0, len(samples), size)
-    ]
-
-
-def _samples(array: torch.Tensor, sizes: Sequence[Any], node: Node) -> list[torch.Tensor]:
-    rank = len(sizes)
+def _samples(array: torch.Tensor, node: Node) -> list[torch.Tensor]:
+    rank = len(sizes := shape(node)[_is_batched(node) :])
     if _ends_in(array, sizes):
         return list(array[None].flatten(end_dim=-rank - 1))
     advice = "Resize or preprocess the data as the model expects"

@@ -35,7 +35,7 @@ def viewed(node: Node) -> list[Node]:
     if name in _TRANSPARENT_REGIONS:
         return [source for source in node.all_input_nodes if is_tensor(source)]
     if spelling(node) in _VIEW_OR_COPY:
-        return [operand(node)] if _returns_its_operand(node) else []
+        return [operand(node)] if returns_its_operand(node) else []
     if name in _UNDECLARED_VIEWS:
         return [source for source in node.all_input_nodes if not _is_scalar(source)]
     if _declares_alias(node.target) or name in _RUNTIME_VIEWS:
@@ -110,14 +110,15 @@ def _is_scalar(node: Node) -> bool:
     return isinstance(value(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
-def _returns_its_operand(node: Node) -> bool:
-    """Strides decide whether these operators copy, so ask the fake tensors."""
+def returns_its_operand(node: Node) -> bool:
+    """Strides decide whether some operators copy, so ask the fake tensors."""
     source = value(operand(node))
     if not isinstance(source, internals.FakeTensor):
         return True
     args, kwargs = map_arg((node.args, node.kwargs), value)
     result = internals.call_on_fakes(node.target, args, kwargs, source.fake_mode)
-    return result.untyped_storage() is source.untyped_storage()
+    parts = internals.pytree.tree_leaves(result)
+    return all(part.untyped_storage() is source.untyped_storage() for part in parts)
 
 
 @functools.cache

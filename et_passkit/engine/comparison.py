@@ -14,9 +14,10 @@ from torch.fx import GraphModule, Node
 
 from et_passkit.engine import internals
 from et_passkit.engine.annotations import annotations_of, directives_of
-from et_passkit.engine.ops import spelling, value
+from et_passkit.engine.ops import is_pointwise, is_tensor, passes_on, spelling, value
 from et_passkit.engine.program import Program, is_real
 from et_passkit.engine.provenance import locate
+from et_passkit.engine.sizes import dim_order
 from et_passkit.reporting.records import Hunk, NodeView
 
 
@@ -77,9 +78,11 @@ class Difference:
                 pairs[node] = twins.popleft()
         for node, twin in list(pairs.items()):
             if _weight_differs(twin, before, node, after):
-                del pairs[node]
+                pairs.pop(node, None)
                 for user in node.users:
                     pairs.pop(user, None)
+            elif _sums_in_another_order(twin, node):
+                pairs.pop(node, None)
         return cls(before, after, pairs)
 
     def removed(self) -> list[Node]:
@@ -188,3 +191,11 @@ def _view(node: Node) -> NodeView:
     details += [f"{key}={item}" for key, item in named.items() if is_literal(item)]
     inputs = tuple(source.name for source in node.all_input_nodes)
     return NodeView(node.name, spelling(node), inputs, _type(value(node)), ", ".join(details))
+
+
+def _sums_in_another_order(old: Node, new: Node) -> bool:
+    """PyTorch picks a kernel by its operand's strides, and each rounds in its own way."""
+    if new.op != "call_function" or is_pointwise(new) or passes_on(new):
+        return False
+    operands = [node.args[0] for node in (old, new) if node.args and is_tensor(node.args[0])]
+    return len({dim_order(value(operand)) for operand in operands}) > 1  # type: ignore[arg-type]

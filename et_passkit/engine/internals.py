@@ -14,6 +14,8 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Registers the quantize operators.
 from executorch import exir
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir.backend.utils import is_same_node
+from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_manager import ExportedProgramPassManager
@@ -321,3 +323,10 @@ def unchecked_manager(
     """For programs that were checked as they were lowered, by rules that are not known here."""
     unchecked = replace(config or EdgeCompileConfig(), _check_ir_validity=False)
     return EdgeProgramManager(programs, constants, unchecked)
+
+
+def forget_programs() -> None:
+    """Two caches keep graphs, and so their weights, for ever: of comparisons, and of fake calls."""
+    is_same_node.cache_clear()
+    for key in [key for key in FakeTensorMode.cache if key.key[0] is executorch_call_delegate]:
+        del FakeTensorMode.cache[key]

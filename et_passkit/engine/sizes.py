@@ -56,6 +56,22 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.dim()), key=lambda axis: -strides[axis]))
 
 
+def plain_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Row-major, unless only channels-last describes the tensor. The runtime has no other."""
+    rows = tuple(range(tensor.dim()))
+    last = (0, *rows[2:], 1) if tensor.dim() in (4, 5) else rows
+
+    def long(order: tuple[int, ...]) -> list[int]:
+        return [axis for axis in order if not same_size(tensor.shape[axis], 1)]
+
+    return last if long(rows) != long(dim_order(tensor)) == long(last) else rows
+
+
+def has_plain_strides(tensor: torch.Tensor) -> bool:
+    """Whether ExecuTorch reads the `plain_order` from them. An axis of one may mislead it."""
+    return dim_order(tensor) == plain_order(tensor)
+
+
 def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors of one shape lie in memory the same way, for torch and the runtime."""
     strides = zip(first.shape, first.stride(), second.stride(), strict=True)

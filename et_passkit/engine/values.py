@@ -101,18 +101,22 @@ def fill_missing(program: Program) -> None:
             node.meta["val"] = infer(node, mode)
 
 
+def limits_of(size: Any, program: Program) -> tuple[int, int | None]:
+    """The least and the most that a size can be. The most is None if it has no bound."""
+    if is_static(size):
+        return int(expression(size)), int(expression(size))
+    stated = program.exported.range_constraints if program.exported else {}
+    limits = bound_sympy(expression(size), size.node.shape_env.var_to_range | stated)
+    least, most = (int(end) if end.is_Integer else None for end in (limits.lower, limits.upper))
+    return least or 0, most
+
+
 def dynamic_shapes_of(program: Program, inputs: Sequence[Any]) -> Any:
     """A program's dynamic sizes, said again for another export on these flat inputs."""
-    environment = fake_mode(program).shape_env
-    assert environment is not None
-    ranges = environment.var_to_range | (
-        program.exported.range_constraints if program.exported else {}
-    )
 
     def dim(size: torch.SymInt) -> Any:
-        limits = bound_sympy(expression(size), ranges)
-        upper = int(limits.upper) if limits.upper.is_Integer else None
-        return torch.export.Dim.AUTO(min=int(limits.lower), max=upper)
+        least, most = limits_of(size, program)
+        return torch.export.Dim.AUTO(min=least, max=most)
 
     shapes = torch.export.ShapesCollection()
     for given, node in zip(inputs, program.user_inputs(), strict=True):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from et_passkit.contracts.errors import PassError, describe, warn
+from et_passkit.contracts.errors import PassError, PasskitError, describe, warn
 from et_passkit.contracts.parts import COARSEN_WEIGHTS
 from et_passkit.contracts.spec import AUTO, INT8
 from et_passkit.data.calls import is_held_out
@@ -91,11 +91,11 @@ class _Auto:
             held = [call for k, call in enumerate(self._calibration) if is_held_out(k)]
             self._calibration = [c for k, c in enumerate(self._calibration) if not is_held_out(k)]
             if not held:
-                warn(
-                    "'auto' has one batch to calibrate on and to judge by, so other inputs will "
-                    "fare worse. Give calibration= and validation=."
+                raise PasskitError(
+                    "'auto' would have one batch to calibrate on and to judge by. Give several in "
+                    "calibration=, or some in validation=."
                 )
-            method = replace(method, validation=held or self._calibration)
+            method = replace(method, validation=held)
         self._method, self._budget_db = method, request.min_sqnr_db or 0.0
         self._validation = list(map(pytree.tree_leaves, method.validation or ()))
         self._target = request.targets[0].catalog.target
@@ -231,9 +231,9 @@ class _Auto:
 
 
 def _sqnr_db(trial: _Trial) -> float:
-    accuracy = trial.result.report.accuracy
-    assert accuracy is not None  # With a budget, a lowering that cannot be measured fails.
-    return accuracy.sqnr_db
+    cost = trial.result.report.cost
+    assert cost and cost.sqnr_db is not None  # With a budget, what cannot be measured fails.
+    return cost.sqnr_db
 
 
 def _end_early(error: Exception) -> None:

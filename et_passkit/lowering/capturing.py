@@ -11,12 +11,22 @@ import torch
 from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import PasskitError, one_line
-from et_passkit.data.calls import Call, as_call, checked_calls
+from et_passkit.data.calls import Call, as_call, checked_calls, plainly_strided
 from et_passkit.data.files import Files
+from et_passkit.engine import Program, arguments, is_tensor, value
+from et_passkit.engine.forks import runnable_copy
+from et_passkit.engine.internals import copy_on_write, pytree
+from et_passkit.engine.ops import is_random, written_as
+from et_passkit.engine.program import is_real
+from et_passkit.engine.provenance import locate
+from et_passkit.engine.sizes import has_plain_strides
+from et_passkit.engine.values import dynamic_shapes_of
 from et_passkit.lowering.toolchains import toolchain_of
 from et_passkit.lowering.unit import Method
 from et_passkit.planning.schedule import Schedule
 from et_passkit.quantization.training import Trainable, finished
+
+Copies = dict[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,8 @@ class Source:
     validation: Any = None
 
 
-def capture(name: str, source: Source, schedule: Schedule, files: Files) -> Method:
+def capture(name: str, source: Source, schedule: Schedule, files: Files, weights: Copies) -> Method:
+    """``weights`` has the copies made so far, so that what methods share stays shared."""
     model, inputs, origin = source.model, source.inputs, None
     if isinstance(model, Trainable):
         if (origin := model.origin).target.partition(":")[0] != schedule.catalog.context.target:
@@ -39,7 +50,9 @@ def capture(name: str, source: Source, schedule: Schedule, files: Files) -> Meth
                 f"target, or prepare it for {schedule.catalog.name}."
             )
         model = finished(model, None if inputs is None else as_call(inputs), toolchain_of(schedule))
-    program, example = exported(model, inputs, source.dynamic_shapes)
+    program, example, dynamic_shapes = exported(model, inputs, source.dynamic_shapes)
+    if not isinstance(model, torch.nn.Module) or any(part.training for part in model.modules()):
+        _require_inference(Program(program))
 
     def calls(given: Any, purpose: str) -> Any:
         if given is None or (given is False and purpose == "validation"):
@@ -49,8 +62,8 @@ def capture(name: str, source: Source, schedule: Schedule, files: Files) -> Meth
         return checked_calls(program, example, given, purpose)
 
     return Method.of(
-        *(name, program, example),
-        dynamic_shapes=source.dynamic_shapes,
+        *(name, _with_own_weights(program, weights), example),
+        dynamic_shapes=dynamic_shapes,
         calibration=calls(source.calibration, "calibration"),
         validation=calls(source.validation, "validation"),
         origin=origin,
@@ -63,27 +76,61 @@ def paths_in(data: Any) -> list[Path]:
     return list(map(Path, items)) if all(isinstance(x, str | PathLike) for x in items) else []
 
 
-def exported(model: Any, inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Call]:
-    """The exported program, and the example call that goes with it."""
+def exported(model: Any, inputs: Any, shapes: Any) -> tuple[ExportedProgram, Call, Any]:
+    """The exported program, with the example call and the dynamic shapes that go with it."""
     if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
+        if shapes is not None:
             raise PasskitError(
                 "An ExportedProgram has its shapes already. Give dynamic_shapes to torch.export."
             )
         if inputs is None and model.example_inputs is None:
             raise PasskitError("The program holds no example inputs. Pass some as inputs.")
-        return model, Call(*model.example_inputs) if inputs is None else as_call(inputs)
+        example = plainly_strided(
+            Call(*model.example_inputs) if inputs is None else as_call(inputs)
+        )
+        fakes = filter(is_tensor, (program := Program(model)).user_inputs())
+        if all(has_plain_strides(value(node)) for node in fakes):
+            return model, example, None
+        shapes = dynamic_shapes_of(program, pytree.tree_leaves(example))
+        return exported(model.module(check_guards=False), example, shapes)
     if not isinstance(model, torch.nn.Module):
         raise PasskitError(
             f"The model is a {type(model).__name__}. Give a torch.nn.Module or an ExportedProgram."
         )
     if inputs is None:
         raise PasskitError("A module needs example inputs, such as (torch.randn(1, 3, 224, 224),).")
-    example = as_call(inputs)
+    example = plainly_strided(given := as_call(inputs))
     try:
-        return torch.export.export(model, *example, dynamic_shapes=dynamic_shapes), example
+        if example is not given and isinstance(shapes, torch.export.ShapesCollection):
+            shapes = shapes.dynamic_shapes(model, *given)  # It knows tensors by their identity.
+        return torch.export.export(model, *example, dynamic_shapes=shapes), example, shapes
     except Exception as error:
         raise PasskitError(
             f"torch.export cannot capture the model with these inputs ({one_line(error)}). "
             "Check that model(*inputs) runs, then see what torch.export.draft_export reports."
         ) from error
+
+
+def _require_inference(program: Program) -> None:
+    for node in program.nodes():
+        args = arguments(node)
+        learns = args.get("training") or args.get("use_input_stats")
+        drops = args.get("train", True) and (args.get("p") or args.get("dropout"))
+        drops = (drops or args.get("dropout_p") or args.get("training")) and is_random(node)
+        if drops or (learns and args.get("running_mean") is not None):
+            raise PasskitError(
+                f"The model is in train mode, and its {written_as(node)} at "
+                f"{locate(node) or node.name} would ship that way. Call model.eval() first."
+            )
+
+
+def _with_own_weights(program: ExportedProgram, copies: Copies) -> ExportedProgram:
+    """The user may train on. Memory stays shared until either side is written."""
+    twin = runnable_copy(program)
+    for tensors in (twin.state_dict, twin.constants):
+        for name, tensor in tensors.items():
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_real(tensor):
+                if tensor not in copies:
+                    copies[tensor] = copy_on_write(tensor)
+                tensors[name] = copies[tensor]
+    return twin

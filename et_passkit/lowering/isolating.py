@@ -30,7 +30,8 @@ def through_backend(request: Request, program: ExportedProgram) -> Function:
 def through_quantizer(request: Request, program: ExportedProgram) -> Function:
     """The quantizer's own passes, with nothing rounded."""
     given = request.preset if request.preset in request.targets[0].catalog.parts.presets else INT8
-    alone = Request(_on_edge(request.targets), given if request.preset else request.quantizer)
+    quantizer = given if request.preset else request.quantizer
+    alone = Request(_on_edge(request.targets), quantizer, is_trial=True)
     unfolded = run_stretch(_method(program), alone, calibrate, quantize).unfolded
     assert unfolded is not None
     return unrounded(unfolded)

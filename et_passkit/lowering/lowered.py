@@ -13,14 +13,15 @@ from executorch.exir import (
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
 )
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
 from et_passkit.accuracy.execution import delegates_of
 from et_passkit.accuracy.simulation import Simulator
 from et_passkit.contracts.spec import CORE, Context
 from et_passkit.engine import forks, internals
 from et_passkit.engine.internals import pytree
+from et_passkit.engine.process import contained
 from et_passkit.engine.program import Program
+from et_passkit.lowering import state
 from et_passkit.lowering.report import Report
 from et_passkit.lowering.routes import Route
 from et_passkit.lowering.unit import Method, Unit
@@ -53,12 +54,15 @@ class Lowered(EdgeProgramManager):
         self.__dict__.update(vars(edge))
         self._history, self.report = history, report
 
+    @contained
     def transform(self, passes: Any, compile_config: EdgeCompileConfig | None = None) -> Lowered:
         return self._edited(super().transform(passes, compile_config))
 
+    @contained
     def to_backend(self, partitioner: Any) -> Lowered:
         return self._edited(super().to_backend(partitioner))
 
+    @contained
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
@@ -69,7 +73,8 @@ class Lowered(EdgeProgramManager):
         routes, programs = self._history.routes, internals.programs_of(self)
         copies = {name: forks.runnable_copy(program) for name, program in programs.items()}
         first = next(iter(routes.values()))
-        built = _serialised(internals.manager_like(self, copies), first, config)
+        shared = {name: method.shared for name, method in self._history.unit.methods.items()}
+        built = _serialised(internals.manager_like(self, copies), first, config, shared)
         for name, method in self._history.unit.methods.items():
             report_of(self, method).io = io_of(programs[name], method.codes)
         plans = built.executorch_program.execution_plan
@@ -119,20 +124,14 @@ def simulator_of(lowered: Lowered, name: str, skipped: str = "") -> Simulator:
 
 
 def _serialised(
-    private: EdgeProgramManager, route: Route, config: ExecutorchBackendConfig | None = None
+    private: EdgeProgramManager,
+    route: Route,
+    config: ExecutorchBackendConfig | None = None,
+    shared: Mapping[str, Mapping[str, str]] | None = None,
 ) -> ExecutorchProgramManager:
-    programs = map(Program, internals.programs_of(private).values())
-    # By default a buffer that the model changes starts as whatever lay in the arena.
-    initialised = InitializedMutableBufferPass([n for p in programs for n in _nonzero_state(p)])
-    config = config or ExecutorchBackendConfig()
+    programs = internals.programs_of(private)
+    config = state.arranged(programs, shared or {}, config or ExecutorchBackendConfig())
     is_stock = route.request.is_drop_in
     toolchain = Toolchain(Context(CORE)) if is_stock else route.vendors[0].toolchain
     with torch.no_grad():  # Else ExecuTorch cannot write a result of trained weights to a buffer.
-        return toolchain.to_executorch(
-            private, replace(config, passes=[initialised, *config.passes])
-        )
-
-
-def _nonzero_state(program: Program) -> list[str]:
-    state = (n for n in forks.weight_nodes(program) if program.state_name(n) in program.mutated)
-    return [node.name for node in state if program.stored(node).any()]
+        return toolchain.to_executorch(private, config)

@@ -7,7 +7,10 @@ from functools import partial
 
 from et_passkit.accuracy.analysis import Analysis, Snapshots, Unmeasurable
 from et_passkit.accuracy.execution import delegates_of
-from et_passkit.contracts.errors import PasskitError, describe, warn
+from et_passkit.accuracy.isolation import ToolError
+from et_passkit.accuracy.simulation import STAND_IN
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.data.calls import spread
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.lowering.leftovers import cpu_nodes
@@ -20,6 +23,9 @@ from et_passkit.quantization.integer_io import io_of
 from et_passkit.reporting.progress import Progress
 from et_passkit.reporting.records import Cost
 from et_passkit.reporting.report import sum_up
+from et_passkit.verification.noise import EXACT_DB
+
+_CHECKED = 4  # Calibration batches, where there are none for validation.
 
 
 def measure(lowered: Lowered, progress: Progress) -> Lowered:
@@ -44,31 +50,35 @@ def _measured(lowered: Lowered, progress: Progress, method: Method, route: Route
     if route.cost_model:
         estimate = route.cost_model.estimate(lowered_method(lowered, method, route))
     report.on_cpu, report.io = list(method.on_cpu), io_of(program, method.codes)
-    report.profile, analysis = profile_of(estimate), None
+    report.profile = profile_of(estimate)
     if method.validation is False:
         report.unmeasured = "validation is off"
     else:
-        analysis = _analysed(lowered, progress, method, route)
+        method = _analysed(lowered, progress, method, route)
     cost = Cost(len(delegates_of(Program(program))), len(cpu_nodes(program)))
     if estimate:
         cost = replace(
             cost, estimate=estimate.value, unit=estimate.unit, sram_kib=estimate.sram_kib
         )
-    report.cost = replace(cost, sqnr_db=report.accuracy.sqnr_db if report.accuracy else None)
-    return replace(method, estimate=estimate, analysis=analysis)
+    sqnr_db = report.accuracy.sqnr_db if report.accuracy else None
+    report.cost = replace(cost, sqnr_db=-EXACT_DB if method.crash else sqnr_db)
+    return replace(method, estimate=estimate)
 
 
-def _analysed(lowered: Lowered, progress: Progress, method: Method, route: Route) -> Analysis:
+def _analysed(lowered: Lowered, progress: Progress, method: Method, route: Route) -> Method:
     report, asked = report_of(lowered, method), is_asked(method, route)
     programs = method.model, method.rewritten, method.unfolded, method.program
     simulator = partial(simulator_of, lowered, method.name)
     analysis = Analysis(
         Snapshots(*programs, method.around_edge_passes, simulator),
-        list(map(pytree.tree_leaves, method.validation or method.batches[:1])),
+        list(map(pytree.tree_leaves, method.validation or spread(method.batches, _CHECKED))),
         *(bool(method.validation), asked, progress, route.metrics or {}),
     )
     try:
-        report.accuracy = analysis.measure()
+        report.accuracy = accuracy = analysis.measure()
+    except ToolError as error:
+        report.unmeasured = str(error)
+        return replace(method, crash=str(error))
     except Unmeasurable as error:
         if asked:
             raise PasskitError(
@@ -76,10 +86,11 @@ def _analysed(lowered: Lowered, progress: Progress, method: Method, route: Route
                 "min_sqnr_db and metrics."
             ) from error
         report.unmeasured = str(error)
-    except Exception as error:
-        if asked:
-            raise
-        report.unmeasured = describe(error)  # Unasked, it must not cost a lowering.
-    if analysis.crash:
-        warn(f"{analysis.crash}. Accuracy was measured before the backend instead.")
-    return analysis
+        return method
+    is_stand_in = not accuracy.is_simulated or STAND_IN in accuracy.ran_on
+    if is_stand_in and route.request.min_sqnr_db is not None:
+        raise PasskitError(
+            f"min_sqnr_db cannot be judged, since what ships cannot be run here, only "
+            f"{accuracy.ran_on}. Name another simulator, or leave the limit out."
+        )
+    return replace(method, analysis=analysis)

@@ -21,6 +21,7 @@ from et_passkit.engine.program import Program
 from et_passkit.lowering.leftovers import Refusals
 from et_passkit.lowering.request import Request
 from et_passkit.lowering.routes import Route
+from et_passkit.lowering.state import require_still_shared
 from et_passkit.lowering.toolchains import unwrapped
 from et_passkit.lowering.unit import Method, Unit
 from et_passkit.quantization.integer_io import IntegerEdges
@@ -85,6 +86,7 @@ def _alone(method: Method, route: Route) -> Method:
         # Given a list, ExecuTorch lets each decompose what those before it want whole.
         for other in others:
             edge = edge.to_backend(other.partitioner)
+    require_still_shared(method, edge.exported_program())
     on_cpu = refusals.explain(edge.exported_program()) if own.partitioner else []
     around = passes.snapshots
     return replace(method, edge=edge, around_edge_passes=around, codes=codes, on_cpu=on_cpu)

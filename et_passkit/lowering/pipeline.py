@@ -14,9 +14,10 @@ from et_passkit.lowering.partitioning import partition
 from et_passkit.lowering.report import Report
 from et_passkit.lowering.request import Request
 from et_passkit.lowering.routes import Route, routes_for
+from et_passkit.lowering.state import refuse_to_calibrate
 from et_passkit.lowering.unit import Method, Unit
 from et_passkit.quantization.layers import layer_of, spelled
-from et_passkit.quantization.pt2e import tensors_of
+from et_passkit.quantization.pt2e import sets_ranges, tensors_of
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.progress import Progress, silent
@@ -56,7 +57,16 @@ def calibrate(method: Method, route: Route) -> Method:
         return method
     if not method.calibration:
         require_finite(method.example, "Calibration batch 1, the example,")
-    return replace(method, observed=route.calibrator(method).calibrate(method.rewritten))
+    observed = route.calibrator(method).calibrate(method.rewritten)
+    if method.shared and sets_ranges(observed):
+        raise refuse_to_calibrate(method)
+    is_guessing = not (method.calibration or route.request.is_trial)
+    if is_guessing and (sets_ranges(observed) or route.request.quantized_io):
+        raise PasskitError(
+            "The quantizer sets ranges from data, and has none. Give real inputs in calibration=, "
+            "or --calibration. If the example is such an input, say so with calibration=[inputs]."
+        )
+    return replace(method, observed=observed)
 
 
 def quantize(method: Method, route: Route) -> Method:

@@ -26,6 +26,8 @@ class Request:
         quantizer: A preset's name, ``auto``, a PT2E quantizer, or None.
         mix: What ``auto`` has chosen. Without one, it searches.
         estimates: Ask the cost model even if that is not cheap.
+        is_trial: It is made to be measured, not shipped. So it may calibrate on the example, and a
+            wrong result is reported and not refused.
         partitioners: For the drop-in, the object that ExecuTorch is to call for each target.
         transform_passes: For the drop-in, the user's edge passes.
         is_drop_in: All methods go through one call of ExecuTorch's, and are serialised its way.
@@ -41,6 +43,7 @@ class Request:
     simulator: str | None = None
     cost_model: str | None = None
     estimates: bool = False
+    is_trial: bool = False
     quantized_io: bool | None = None
     compile_config: EdgeCompileConfig | None = None
     constant_methods: Mapping[str, Any] | None = None

@@ -9,7 +9,7 @@ from functools import partial
 
 from et_passkit.accuracy.analysis import Suspect
 from et_passkit.accuracy.bisection import bisect
-from et_passkit.contracts.errors import AccuracyError, describe, warn
+from et_passkit.contracts.errors import AccuracyError, PasskitError, describe, warn
 from et_passkit.engine.program import Program
 from et_passkit.lowering import isolating
 from et_passkit.lowering.lowered import Lowered, history_of, report_of
@@ -32,6 +32,10 @@ _ADVICE = {
     "backend": "Write that part of the model in another way, and report it to the vendor: "
     "audit=True may name the pass at fault.",
 }
+_IF_IT_CRASHES = (
+    "Write that part of the model in another way. If your device has a kernel that is missing "
+    "here, lower with validation=False."
+)
 _AFTER_A_SEARCH = (
     "That is the best that 'auto' reached. Ask for less, calibrate on more real inputs, or leave "
     "that layer in float with overrides=."
@@ -45,12 +49,7 @@ def review(lowered: Lowered, searched: Mapping[str, Quantization], progress: Pro
     unit.each(partial(_explain, lowered, progress), routes)
     sum_up(lowered.report)
     unit.each(partial(_judge, lowered), routes)
-    if shared := next(unit.shared_state(), None):
-        warn(
-            "{0} changes the buffer {2}, and {1} will not see that: methods share no state. "
-            "Return the value from one, and give it to the other as an input.".format(*shared)
-        )
-    _warn_if_too_large(lowered)
+    _require_room(lowered)
 
 
 def _account(
@@ -78,7 +77,8 @@ def _explain(lowered: Lowered, progress: Progress, method: Method, route: Route)
             with contextlib.suppress(CannotRun):  # Rounding one layer alone may break an index.
                 accuracy = analysis.with_layers(accuracy)
         is_kept = route.vendors[0].schedule.settings.reproducers is not None
-        if analysis.suspect and (is_asked(method, route) or is_kept):
+        is_refused = _is_backend_wrong(method) and not route.request.is_trial
+        if analysis.suspect and (is_asked(method, route) or is_kept or is_refused):
             accuracy = replace(accuracy, backend_fault=_fault(route, analysis.suspect, progress))
         report.accuracy = accuracy
     return method
@@ -86,13 +86,27 @@ def _explain(lowered: Lowered, progress: Progress, method: Method, route: Route)
 
 def _judge(lowered: Lowered, method: Method, route: Route) -> Method:
     report, minimum = report_of(lowered, method), route.request.min_sqnr_db
-    if (accuracy := report.accuracy) and _is_missed(accuracy, route):
-        problem = f"below the {minimum:g} dB that was asked for"
+    if method.crash:
+        message = f"{method.crash.rstrip('.')}. {_IF_IT_CRASHES}"
+    elif (accuracy := report.accuracy) is None:
+        return method
+    elif _is_missed(accuracy, route):
         was_searched = bool(report.quantization and report.quantization.candidates)
-        raise AccuracyError(_explained(accuracy, problem, was_searched), accuracy.sqnr_db)
-    if accuracy and accuracy.is_ruined and minimum is None:
-        warn(_explained(accuracy, "which is mostly noise"))
+        message = _explained(accuracy, f"below the {minimum:g} dB that was asked for", was_searched)
+    elif minimum is None and (accuracy.is_ruined or _is_backend_wrong(method)):
+        disagrees = "and the backend disagrees with the graph that it was given"
+        problem = "which is mostly noise" if accuracy.is_ruined else disagrees
+        message = f"{_explained(accuracy, problem)} To accept it, set your own min_sqnr_db."
+    else:
+        return method
+    if minimum is not None or not route.request.is_trial:
+        raise AccuracyError(message, report.cost.sqnr_db if report.cost else None, lowered)
+    warn(message)
     return method
+
+
+def _is_backend_wrong(method: Method) -> bool:
+    return bool(method.analysis and method.analysis.suspect and method.analysis.suspect.is_wrong)
 
 
 def _is_missed(accuracy: Accuracy, route: Route) -> bool:
@@ -142,7 +156,7 @@ def _fault(route: Route, suspect: Suspect, progress: Progress) -> BackendFault |
     return replace(found.fault, reproducer=str(folder))
 
 
-def _warn_if_too_large(lowered: Lowered) -> None:
+def _require_room(lowered: Lowered) -> None:
     """For the sizes of memory that the user has stated."""
     report = lowered.report
     if report.target_options.keys().isdisjoint((SRAM, FLASH)):
@@ -162,4 +176,7 @@ def _warn_if_too_large(lowered: Lowered) -> None:
     for option, (kib, memory, advice) in needs.items():
         if kib > (limit := report.target_options.get(option, kib)):
             has = f"and the board has {limit:,g}"
-            warn(f"The model needs {kib:,.1f} KiB of {memory}, {has}. {advice}.")
+            message = f"The model needs {kib:,.1f} KiB of {memory}, {has}. {advice}."
+            if not all(route.request.is_trial for route in history_of(lowered).routes.values()):
+                raise PasskitError(message)
+            warn(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from et_passkit.accuracy.metrics import Measure, metrics_of
@@ -12,6 +12,7 @@ from et_passkit.accuracy.simulation import Device
 from et_passkit.calibration.calibrator import Calibrator
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.parts import COARSEN_WEIGHTS, ROUND_WEIGHTS, VENDORS_INT8, Preset
+from et_passkit.contracts.spec import INT8
 from et_passkit.data.calls import is_held_out
 from et_passkit.engine.program import Program
 from et_passkit.lowering.request import Request
@@ -106,8 +107,11 @@ def _of_lower(method: Method, request: Request, tools: list[Toolchain], report: 
     is_quantized = was_quantized or quantizer is not None
     if request.quantized_io and not is_quantized:
         raise PasskitError("quantized_io needs a quantized model. Add quantizer='int8'.")
-    presets = scheme.in_use if scheme else [VENDORS_INT8] * (quantizer is not None)
+    int8 = first.catalog.parts.presets.get(INT8, VENDORS_INT8)  # Any Quantizer gets its passes.
+    presets = scheme.in_use if scheme else [int8] * (quantizer is not None)
     first = first.adding([*presets, *[FEWER_LEVELS] * bool(scheme and scheme.levels)])
+    if not (method.calibration or request.is_trial):  # A dummy example would teach them wrong.
+        first = replace(first, steps=tuple(s for s in first.steps if not s.spec.calibrated))
     vendors = tuple(
         Vendor(s.observed_by(report), t, t.context.partitioner or t.partitioner(is_quantized))
         for s, t in zip((first, *others), tools, strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from executorch.exir import EdgeProgramManager
@@ -13,7 +13,6 @@ from torch.export import ExportedProgram
 from et_passkit.accuracy.analysis import Analysis
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.data.calls import Call
-from et_passkit.engine.forks import weight_nodes
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.quantization.integer_io import IntegerEdges
@@ -30,11 +29,13 @@ class Method:
         model: As it was captured.
         rewritten: After the pre-quant passes.
         program: What the backend is given: ``rewritten``, or its quantized form.
+        shared: For each buffer that it shares with another method, the name that all know it by.
         origin: What the model was trained for, if it comes from `prepare_qat`.
         observed: Between calibration and quantization, the module with its observers.
         unfolded: The quantized graph with float weights, if this lowering quantized it.
         around_edge_passes: The program before and after our edge passes, if they changed it.
         codes: What ``quantized_io`` did.
+        crash: Why the result does not load or run.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Method:
     dynamic_shapes: Any = None
     calibration: Sequence[Call] = ()
     validation: Sequence[Call] | Literal[False] = ()
+    shared: Mapping[str, str] = field(default_factory=dict)
     origin: Origin | None = None
     observed: Program | None = None
     unfolded: Program | None = None
@@ -54,6 +56,7 @@ class Method:
     on_cpu: Sequence[Remark] = ()
     estimate: Estimate | None = None
     analysis: Analysis | None = None
+    crash: str = ""
 
     @classmethod
     def of(cls, name: str, model: ExportedProgram, example: Call, **data: Any) -> Method:
@@ -93,20 +96,6 @@ class Unit:
             with naming(name, self.is_named):
                 methods[name] = stage(method, given[name])
         return replace(self, methods=methods)
-
-    def shared_state(self) -> Iterator[tuple[str, str, str]]:
-        """A method that changes a buffer, another that reads it, and its name in the latter."""
-        models = {name: Program(method.model) for name, method in self.methods.items()}
-        written = {
-            model.stored(node).data_ptr(): name
-            for name, model in models.items()
-            for node in weight_nodes(model)
-            if model.state_name(node) in model.mutated
-        }
-        for name, model in models.items() if written else ():
-            for node in (node for node in weight_nodes(model) if node.users):
-                if (writer := written.get(model.stored(node).data_ptr(), name)) != name:
-                    yield writer, name, str(model.state_name(node))
 
 
 @contextmanager

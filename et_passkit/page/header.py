@@ -54,7 +54,14 @@ def _fields(port: Port) -> dict[str, object]:
     fields: dict[str, object] = {"NAME": _string(port.name)}
     if port.dtype in _C_TYPES or re.fullmatch(r"u?int\d+", port.dtype):
         fields["TYPE"] = _C_TYPES.get(port.dtype, f"{port.dtype}_t")
-    fields |= {"ELEMENTS": math.prod(port.shape), "RANK": len(port.shape)}
+    if None in port.max_shape:
+        raise PasskitError(
+            f"A size of {port.name} has no bound, so no buffer can hold it. Give its Dim a max."
+        )
+    largest = [size or 0 for size in port.max_shape or port.shape]
+    fields |= {"ELEMENTS": math.prod(largest), "RANK": len(port.shape)}
+    if port.max_shape:
+        fields["MAX_SHAPE"] = _list(largest)
     if port.shape:
         fields |= {"SHAPE": _list(port.shape), "DIM_ORDER": _list(port.dim_order)}
     if port.scale is not None:

@@ -31,6 +31,8 @@ HIDING = -50.0
 BOUND_WHEN_CALIBRATING = "et_passkit.bound_mask"
 """The key of ``node.meta`` on masked scores, or an attention, whose masks calibration is to make
 shallower. It holds the softmax's dim, since a later pass may expand the softmax itself."""
+HIDES_WHERE_TRUE = "et_passkit.hides_where_true"
+"""The key on a mask of booleans. If calibration never saw it true, its cast would have no range."""
 
 _BUILD_MASKS = MOVEMENTS | frozenset(
     "expand expand_as repeat to type_as tril triu index rsub full ones zeros arange scalar_tensor "

@@ -10,11 +10,22 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.engine import Editor, Program, Rewrite, arguments, is_static, require, shape, value
+from et_passkit.engine import (
+    Editor,
+    Program,
+    Rewrite,
+    arguments,
+    is_static,
+    op_name,
+    require,
+    shape,
+    value,
+)
 from et_passkit.engine.aliasing import bases, written
 from et_passkit.passes.attention_masks import (
     ATTENTION,
     BOUND_WHEN_CALIBRATING,
+    HIDES_WHERE_TRUE,
     HIDING,
     Fill,
     MaskedSoftmax,
@@ -62,9 +73,13 @@ class BoundMasks(Rewrite[Masks]):
     Hidden scores lie just below their row's least, so together they take ``leak`` of the weight at
     most, whatever the scores. A mask through which a high score can show, such as -100, or one
     whose values are an input, stays as it is. It is marked for `lower` to bound as it calibrates.
+
+    Attributes:
+        expands_attention: False for a backend that runs a whole attention in float.
     """
 
     leak: float = 1e-3
+    expands_attention: bool = True
 
     anchors = ("softmax", ATTENTION)
     verb = "bounded"
@@ -93,7 +108,8 @@ class BoundMasks(Rewrite[Masks]):
                 biases.append(step)
         if fixed is not None:
             fixed = _with_axis(fixed, softmax.dim) if (fixed <= HIDING).any() else None
-        if fixed is None and not fills and not is_open:
+        is_spared = op_name(node) == ATTENTION and not self.expands_attention
+        if not is_open and (is_spared or (fixed is None and not fills)):
             return None
         return Masks(softmax, fixed, biases, fills, is_open)
 
@@ -117,6 +133,8 @@ class BoundMasks(Rewrite[Masks]):
                 edit.annotate(softmax.masked or softmax.node, BOUND_WHEN_CALIBRATING, softmax.dim)
             return
         conditions = [fill.condition for fill in masks.fills]
+        for fill in (fill for fill in masks.fills if fill.hides_where):
+            edit.annotate(fill.condition, HIDES_WHERE_TRUE, True)
         weights = edit.emit(_bounded(masks), softmax.operands, masks.biases, conditions, self.leak)
         if softmax.source is softmax.node:
             values = arguments(softmax.node)["value"]

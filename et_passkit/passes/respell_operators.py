@@ -17,12 +17,13 @@ from et_passkit.engine import (
     arguments,
     float_weight,
     is_tensor,
+    only_user,
     op_name,
     require,
     shape,
     value,
 )
-from et_passkit.engine.aliasing import written
+from et_passkit.engine.aliasing import bases, written
 from et_passkit.engine.ops import spelling
 from et_passkit.passes.legalising import Legalising
 
@@ -117,6 +118,16 @@ def _addmm(args: Arguments, program: Program) -> Spelling | None:
     return lambda input, mat1, *_: functional.linear(mat1, weight, input)
 
 
+def _relu6(args: Arguments, program: Program) -> Spelling:
+    return lambda input: functional.hardtanh(input, 0.0, 6.0)
+
+
+def _prelu(args: Arguments, program: Program) -> Spelling:
+    rank = len(shape(args["input"]))
+    slopes = -float_weight(args["weight"], program).view([-1, *[1] * (rank - 2)] * (rank > 1))
+    return lambda input, weight: input.relu() + (input * -1.0).relu() * slopes
+
+
 _SPELLINGS: dict[str, Speller] = {
     "log2": _log2,
     "log_sigmoid": _log_sigmoid,
@@ -138,6 +149,8 @@ _SPELLINGS: dict[str, Speller] = {
     "stack": _stack,
     "addmm": _addmm,
     "bitwise_not": _bitwise_not,
+    "prelu": _prelu,
+    "relu6": _relu6,
 }
 # The engine reads these as another operator. A quantizer does not.
 _SYNONYMS = {"clip": "clamp", "swapaxes": "transpose", "swapdims": "transpose"}
@@ -160,6 +173,8 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     round(x, decimals)  ->  round(x * 10 ** decimals) / 10 ** decimals
     stack(xs)           ->  cat([unsqueeze(x) for x in xs])
     addmm(bias, x, w)   ->  linear(x, w transposed, bias)
+    prelu(x, w)         ->  relu(x) + relu(-x) * -w
+    relu6(x)            ->  hardtanh(x, 0, 6)
     ~booleans           ->  logical_not(booleans)
     """
 
@@ -171,14 +186,22 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
         is_number = name == "bitwise_not" or (is_tensor(node) and value(node).is_floating_point())
         args = arguments(node)
         has = {name.lower(): True, "jumping": args.get("threshold") != args.get("value")}
+        has["4d"] = is_tensor(node) and len(shape(node)) == 4
         if not (name in _SPELLINGS and is_number and self.is_wanted(has)):
             return None
         respelled = _SPELLINGS[name](args, program)
         if respelled is None:
             return None
-        require(not written(node), "it works in place")
+        is_private = all(_is_only_for(target, node) for target in written(node))
+        require(not written(node) or (name == "relu6" and is_private), "it works in place")
         return node, respelled
 
     def replace(self, match: tuple[Node, Spelling], edit: Editor) -> None:
         node, respelled = match
-        edit.substitute(node, edit.emit(respelled, *arguments(node).values()))
+        edit.substitute(node, edit.emit(respelled, *arguments(node).values()), [node])
+
+
+def _is_only_for(target: Node, writer: Node) -> bool:
+    return (
+        target.op == "call_function" and bases(target) == [target] and only_user(target) is writer
+    )

@@ -83,12 +83,14 @@ class SplitResizes(Legalising[tuple[Node, list[Step]]]):
         axes = spatial_axes(value(args["input"]), len(shape(node)) - 2)
         resize = Resize(node, axes, tuple(map(int, shape(node)[2:])))
         factors = {resize.whole_factor(index) for index in range(len(axes))}
+        scales = args["scale_factors"] or ()
         has = {
             resize.mode: True,
             f"{len(axes)}d": True,
             "batched": shape(node)[0] > 1,
             "aligned": args.get("align_corners"),
             "fractional": None in factors,
+            "inexact": any(a.size * f % 1 for a, f in zip(axes, scales, strict=False)),
             "by_2_4_8": factors in ({2}, {4}, {8}),
             "shrinking": any(new < a.size for new, a in zip(resize.sizes, axes, strict=True)),
         }

@@ -15,8 +15,8 @@ from et_passkit.contracts.target import Option, Target
 
 SRAM, FLASH = "sram_kib", "flash_kib"
 _SIZES = (
-    Option(SRAM, "Warn if the model needs more SRAM than this", kind=float),
-    Option(FLASH, "Warn if the .pte is larger than this", kind=float),
+    Option(SRAM, "Fail if the model needs more SRAM than this", kind=float),
+    Option(FLASH, "Fail if the .pte is larger than this", kind=float),
 )
 _KINDS = {
     bool: "true or false",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from et_passkit.data.calls import Call
 from et_passkit.engine import Draft, Program, QuantParams, forks, is_tensor, operand, value
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.quantization import output_qparams, qparams_of
-from et_passkit.engine.sizes import dim_order, example_size
+from et_passkit.engine.sizes import dim_order, example_size, is_static
+from et_passkit.engine.values import limits_of
 from et_passkit.quantization.layers import is_dequantize
 from et_passkit.reporting.deployment import IO, Port
 from et_passkit.verification.interpreter import Eager
@@ -119,20 +121,23 @@ def io_of(lowered: ExportedProgram, edges: IntegerEdges | None) -> IO:
     tree = lowered.call_spec.out_spec
     paths = pytree.tree_leaves_with_path(pytree.tree_unflatten(range(tree.num_leaves), tree))
     inputs, outputs = (edges.inputs, edges.outputs) if edges else ({}, {})
+    port = partial(_port, program)
     return IO(
-        tuple(_port(n.name, n, inputs.get(k)) for k, n in enumerate(program.user_inputs())),
+        tuple(port(n.name, n, inputs.get(k)) for k, n in enumerate(program.user_inputs())),
         tuple(
-            _port(f"output{pytree.keystr(path)}", results[k], outputs.get(k)) for path, k in paths
+            port(f"output{pytree.keystr(path)}", results[k], outputs.get(k)) for path, k in paths
         ),
     )
 
 
-def _port(name: str, node: Any, grid: QuantParams | None) -> Port:
+def _port(program: Program, name: str, node: Any, grid: QuantParams | None) -> Port:
     fake = node.meta.get("val") if isinstance(node, Node) else node
     if not isinstance(fake, torch.Tensor):
         return Port(name, type(fake).__name__.removeprefix("Sym").lower())
     sizes = tuple(map(example_size, fake.shape))
     port = Port(name, str(fake.dtype).removeprefix("torch."), sizes, tuple(dim_order(fake)))
+    if not is_static(*fake.shape):
+        port = replace(port, max_shape=tuple(limits_of(size, program)[1] for size in fake.shape))
     fields = {key: item for key, item in vars(grid).items() if key != "dtype"} if grid else {}
     return replace(port, **fields)
 

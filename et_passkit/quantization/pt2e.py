@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from et_passkit.toolchain.base import Toolchain
 
 OBSERVED_AS = "et_passkit.observed_as"
 """The key of an input's ``meta`` with a function, whose result the observers see in its place."""
+ALSO_OBSERVED_AS = "et_passkit.also_observed_as"
+"""Likewise, for a second run over the data."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,22 @@ class Pt2e:
     toolchain: Toolchain
     quantizer: Any
 
-    def observed(self, floats: Program, calls: Iterable[Call]) -> Program:
+    def observed(self, floats: Program, calls: Sequence[Call]) -> Program:
         """A calibrated module with tensors of its own."""
         # Calibration changes state, and Qualcomm's quantizer clips infinite constants in place.
         own = with_tensors(floats, tensors_of(floats))
         forks.generate_code(own)
-        shown = [node.meta.pop(OBSERVED_AS, lambda item: item) for node in own.user_inputs()]
+        shown, varied = (
+            [node.meta.pop(key, _unchanged) for node in own.user_inputs()]
+            for key in (OBSERVED_AS, ALSO_OBSERVED_AS)
+        )
+        runs = dict.fromkeys([(_unchanged,) * len(varied), tuple(varied)])
         module = self.toolchain.prepare_pt2e(own.module, self.quantizer)
         with torch.no_grad():
-            for leaves, tree in map(pytree.tree_flatten, map(copied, calls)):
-                items = [show(item) for show, item in zip(shown, leaves, strict=True)]
-                args, kwargs = pytree.tree_unflatten(items, tree)
+            for changes, call in ((changes, call) for changes in runs for call in calls):
+                leaves, tree = pytree.tree_flatten(copied(call))
+                steps = zip(shown, changes, leaves, strict=True)
+                args, kwargs = pytree.tree_unflatten([f(g(item)) for f, g, item in steps], tree)
                 module(*args, **kwargs)
         return Program(module)
 
@@ -55,6 +62,23 @@ class Pt2e:
             internals.fold_quantized_weights(module, _computed_from(state, module))
         _set_copies(converted, state)  # Last, because folding runs in-place operators.
         return torch.export.export(converted.module, *example, dynamic_shapes=shapes)
+
+
+def sets_ranges(observed: Program) -> bool:
+    """Whether a scale comes from data: it is not a weight's, fixed, or found on each call."""
+    from torchao.quantization import pt2e
+
+    blind = pt2e.PlaceholderObserver, pt2e.FixedQParamsObserver, pt2e.NoopObserver
+    for module in observed.modules():
+        varying = set(module.graph.find_nodes(op="placeholder"))
+        for node in module.graph.nodes:
+            if node.target in observed.mutated or not varying.isdisjoint(node.all_input_nodes):
+                varying.add(node)
+                observer = module.get_submodule(node.target) if node.op == "call_module" else None
+                is_blind = isinstance(observer, blind) or getattr(observer, "is_dynamic", False)
+                if hasattr(observer, "calculate_qparams") and not is_blind:
+                    return True
+    return False
 
 
 def tensors_of(program: Program) -> dict[str, torch.Tensor]:
@@ -87,3 +111,7 @@ def _computed_from(state: Collection[str], module: GraphModule) -> set[Node]:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -80,7 +80,7 @@ class Accuracy:
     Attributes:
         ran_on: What ran the program.
         is_simulated: False if the vendor's compiler had no part in the figures.
-        is_validated: False for the cheap check, on one batch that the quantizer has seen.
+        is_validated: False for the default check, on a few batches that the quantizer has seen.
         stages: The SQNR after our passes, after quantization and after the backend.
         lost_in: The stage that added the most error.
         metrics: The user's own, each a mean over the batches.
@@ -108,8 +108,11 @@ class Accuracy:
     @property
     def method(self) -> str:
         """On what, and with what, the figures were measured."""
-        count = f"{self.batches} validation batch{'es' * (self.batches != 1)}"
-        return f"{count if self.is_validated else 'one batch, not validated'}, on {self.ran_on}"
+        kind = "validation batch" if self.is_validated else "batch"
+        data = f"{self.batches} {kind}{'es' * (self.batches != 1)}"
+        if not self.is_validated:
+            data += " that it was also calibrated on" * ("quantization" in self.stages)
+        return f"{data}{', not validated' * (not self.is_validated)}, on {self.ran_on}"
 
     @property
     def place(self) -> str:

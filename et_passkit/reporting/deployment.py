@@ -19,6 +19,7 @@ class Port:
         dtype: As torch spells it, such as ``"int8"``. For what is no tensor, its Python type.
         shape: Of a dynamic size, the example's.
         dim_order: The axes as they lie in memory, outermost first.
+        max_shape: If a size is dynamic, the most that each can be, or None where it has no bound.
     """
 
     name: str
@@ -29,9 +30,12 @@ class Port:
     zero_point: int | None = None
     quant_min: int | None = None
     quant_max: int | None = None
+    max_shape: tuple[int | None, ...] = ()
 
     def __str__(self) -> str:
         parts = [f"{self.name}: {self.dtype}{list(self.shape)}"]
+        if self.max_shape:
+            parts.append(f"up to {list(self.max_shape)}")
         if list(self.dim_order) != sorted(self.dim_order):
             parts.append(f"dim order {list(self.dim_order)}")
         if self.scale is not None:

@@ -15,7 +15,7 @@ from et_passkit.reporting.quantization import Quantization
 from et_passkit.reporting.records import Cost, PassRecord, Remark
 from et_passkit.reporting.tables import format_table
 
-_FORMAT = Format("et-passkit report", 2)
+_FORMAT = Format("et-passkit report", 3)
 _REMARKS_SHOWN = 5  # For each pass, so that a table stays on one screen. The JSON has them all.
 
 

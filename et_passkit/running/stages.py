@@ -16,6 +16,7 @@ from et_passkit.contracts.spec import EDGE_STAGES, Stage
 from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, internals
 from et_passkit.engine.ops import operator_named
+from et_passkit.engine.process import contained
 from et_passkit.engine.program import Program
 from et_passkit.planning.schedule import Schedule
 from et_passkit.running.missed_passes import warn_about_missed_passes
@@ -36,6 +37,7 @@ class EdgePasses(ExportedProgramPassBase):
         self._stages = stages
         self._inputs = inputs
 
+    @contained
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
         given = Program(exported_program)
         result = Runner(self._schedule, given, self._inputs).run(
@@ -46,6 +48,7 @@ class EdgePasses(ExportedProgramPassBase):
         return ExportedProgramPassResult(result.source, result is not given)
 
 
+@contained
 def pre_quant(schedule: Schedule, captured: Any, inputs: Inputs) -> Any:
     if not isinstance(captured, GraphModule | ExportedProgram):
         raise PasskitError(
@@ -84,6 +87,7 @@ def compile_config(schedule: Schedule, base: EdgeCompileConfig | None) -> EdgeCo
     return internals.admitting_config(base or EdgeCompileConfig(), emitted)
 
 
+@contained
 def transform(schedule: Schedule, edge: EdgeProgramManager, inputs: Inputs) -> EdgeProgramManager:
     if not isinstance(edge, EdgeProgramManager):
         raise PasskitError(
@@ -95,6 +99,7 @@ def transform(schedule: Schedule, edge: EdgeProgramManager, inputs: Inputs) -> E
         return edge.transform(passes, compile_config(schedule, edge.compile_config))
 
 
+@contained
 def preprocess(schedule: Schedule, program: ExportedProgram, inputs: Inputs) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise PasskitError(

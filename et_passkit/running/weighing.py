@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import describe
 from et_passkit.engine.forks import weight_nodes
-from et_passkit.engine.ops import written_as
+from et_passkit.engine.ops import is_tensor, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
 from et_passkit.reporting.records import Cost, Remark
@@ -70,7 +70,7 @@ def _no_gain(old: float, new: float) -> str:
 
 
 def _work(program: Program) -> int:
-    weights = sum(program.stored(node).numel() for node in weight_nodes(program))
+    weights = sum(program.stored(node).numel() for node in filter(is_tensor, weight_nodes(program)))
     return weights + _WORK_OF_A_NODE * len(list(program.nodes()))
 
 

@@ -265,6 +265,8 @@ def _mutation(g: _Writer, a: str) -> str:
     return g.pick(
         f"{other}.mul_(-0.5); {a} + 1",
         f"{other}[:, :1].add_(1); {a} * 2",
+        f"z = {a} * 2; z[{g.pick(':, 0', ':, :2', '..., 1::2', '-1')}] {g.pick('=', '*=')} 3; z",
+        f"z = {a} * 2; z.{g.pick('chunk(2, 1)[-1]', 'transpose(1, 3)[:, 1:]')}.relu_(); z",
         f"old = {state}.clone(); {state}.add_({a}.detach()[0, :, :1, :1]); {a} + old",
     )
 

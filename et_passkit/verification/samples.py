@@ -51,7 +51,7 @@ class Sample:
     def as_declared_by(self, program: Program) -> Sample:
         """The same values, in the dim orders that a program's inputs have."""
         fakes = map(value, program.user_inputs())
-        return replace(self, values=tuple(map(_in_order_of, self.values, fakes)))
+        return replace(self, values=tuple(map(in_dim_order_of, self.values, fakes)))
 
 
 def example_values(program: Program, given: Sequence[Any] | None) -> tuple[Any, ...]:
@@ -96,7 +96,7 @@ def synthesize(fake: Any, generator: torch.Generator) -> Any:
     blank = torch.zeros([example_size(size) for size in fake.shape], dtype=fake.dtype)
     if fake.dtype.is_floating_point or fake.dtype in CODES:
         blank = _draw(blank, blank.shape, 1.0, generator)
-    return _laid_out(blank, dim_order(fake))
+    return laid_out(blank, dim_order(fake))
 
 
 def vary(
@@ -116,7 +116,7 @@ def vary(
     else:
         positions = torch.arange(torch.Size(shape).numel()) % example.numel()
         varied = widened(example).flatten()[positions].to(example.dtype)
-    return _laid_out(varied.reshape(shape), dim_order(example))
+    return laid_out(varied.reshape(shape), dim_order(example))
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -161,7 +161,7 @@ def _is_mask(example: torch.Tensor) -> bool:
     return bool(others[0] == 1 or others[0] <= _ADDITIVE_MASK)
 
 
-def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype).copy_(tensor)
 
 
@@ -169,10 +169,10 @@ def stored_as(item: Any, fake: Any) -> Any:
     """A dense copy of a value, in the dim order of the fake that stands for it."""
     if not (isinstance(item, torch.Tensor) and isinstance(fake, torch.Tensor)):
         return item
-    return _laid_out(item.detach(), dim_order(fake))
+    return laid_out(item.detach(), dim_order(fake))
 
 
-def _in_order_of(item: Any, fake: Any) -> Any:
+def in_dim_order_of(item: Any, fake: Any) -> Any:
     if not isinstance(item, torch.Tensor) or dim_order(item) == dim_order(fake):
         return item
-    return _laid_out(item.detach(), dim_order(fake))
+    return laid_out(item.detach(), dim_order(fake))

@@ -10,8 +10,9 @@ from torch import nn
 import et_passkit
 from et_passkit import AccuracyError, PasskitError, PasskitWarning, Report, lower, measure
 from et_passkit.accuracy import analysis
-from et_passkit.testing import plan_of
+from et_passkit.testing import Case, plan_of
 from et_passkit.verification.noise import Noise, sqnr_db
+from support import lower_on_example
 
 
 class Wide(nn.Module):
@@ -150,25 +151,36 @@ def test_the_report_keeps_and_draws_it(ruined):
     assert html.escape(report.accuracy.layers[0].location.code) in page
 
 
-def test_unasked_a_ruined_result_is_a_warning_and_a_good_one_is_not():
+def test_unasked_a_ruined_result_is_refused_and_a_good_one_is_not():
     torch.manual_seed(0)
-    with pytest.warns(PasskitWarning, match=r"dB, which is mostly noise.*300 \* x") as caught:
-        lower(Wide().eval(), EXAMPLE, "xnnpack", quantizer="int8")
-    assert [w.filename for w in caught if w.category is PasskitWarning] == [__file__]
+    model = Wide().eval()
+    with pytest.raises(AccuracyError, match=r"dB, which is mostly noise.*300 \* x") as caught:
+        lower_on_example(model, EXAMPLE, "xnnpack", quantizer="int8")
+    assert caught.value.report.accuracy.sqnr_db == caught.value.sqnr_db < 10
+    for own_judgement in ({"min_sqnr_db": -20}, {"validation": False}):
+        accepted = lower_on_example(model, EXAMPLE, "xnnpack", quantizer="int8", **own_judgement)
+        assert accepted.to_executorch().buffer == caught.value.result.to_executorch().buffer
+    with pytest.warns(PasskitWarning, match="mostly noise") as warned:
+        assert et_passkit.measure(model, EXAMPLE, "xnnpack", quantizer="int8")[1].sqnr_db < 10
+    assert [w.filename for w in warned if w.category is PasskitWarning] == [__file__]
     plan = et_passkit.plan("xnnpack")
     # The example is only a shape here, far outside what the model is calibrated for.
     calibration = iter(DATA["calibration"])
     lower(classifier(), (EXAMPLE[0] * 99,), plan, quantizer="int8", calibration=calibration)
-    assert plan.report.accuracy.sqnr_db > 30 and "not validated" in str(plan.report)
+    assert plan.report.accuracy.sqnr_db > 30
+    assert "4 batches that it was also calibrated on, not validated" in str(plan.report)
 
 
-def test_a_large_model_is_not_simulated_unasked(monkeypatch):
+def test_unasked_a_large_model_runs_once_and_only_where_that_is_quick(monkeypatch):
     monkeypatch.setattr(analysis, "_CHEAP_OPERATIONS", 0)
-    plan = et_passkit.plan("xnnpack")
-    lower(classifier(), EXAMPLE, plan)
-    assert "too large" in plan.report.accuracy.ran_on
-    lower(classifier(), EXAMPLE, plan, min_sqnr_db=80)
-    assert plan.report.accuracy.is_simulated
+
+    def accuracy(target, **options):
+        data = {"quantizer": "int8", "calibration": DATA["calibration"]}
+        return lower(classifier(), EXAMPLE, target, **data, **options).report.accuracy
+
+    assert ((found := accuracy("xnnpack")).is_simulated, found.batches) == (True, 1)
+    assert "too large" in accuracy("arm:ethos-u55-128").ran_on
+    assert accuracy("arm:ethos-u55-128", min_sqnr_db=20).is_simulated
 
 
 def test_no_verdict_stands_over_a_result_that_was_not_measured():
@@ -184,10 +196,13 @@ def test_no_verdict_stands_over_a_result_that_was_not_measured():
 
 
 def test_a_random_model_is_not_measured():
-    plan, model = et_passkit.plan("xnnpack"), nn.Dropout().train()
+    plan, model = (
+        et_passkit.plan("xnnpack"),
+        Case("", lambda m, x: x + torch.rand(x.shape)).build()[0],
+    )
     lower(model, EXAMPLE, plan)
     assert "random numbers" in str(plan.report)
-    with pytest.raises(PasskitError, match=r"cannot be measured.*training mode"):
+    with pytest.raises(PasskitError, match=r"cannot be measured.*random numbers"):
         lower(model, EXAMPLE, plan, min_sqnr_db=20)
 
 

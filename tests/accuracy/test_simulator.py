@@ -15,10 +15,10 @@ from torch import nn
 
 import et_passkit
 from benchmarks.quantized import quantized
-from et_passkit import PasskitError, PasskitWarning, lower, simulator
+from et_passkit import PasskitError, lower, simulator
 from et_passkit.accuracy.isolation import ToolError, Worker, isolated
 from et_passkit.verification.noise import sqnr_db
-from support import U55
+from support import U55, lower_on_example
 
 Pair = namedtuple("Pair", "first second")
 torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="tests.Pair")
@@ -53,7 +53,7 @@ class Split(nn.Module):
 def convolution():
     torch.manual_seed(0)
     model, x = nn.Conv2d(3, 8, 3).eval(), torch.randn(1, 3, 8, 8)
-    return model, x, lower(model, (x,), U55, quantizer="int8", validation=False)
+    return model, x, lower_on_example(model, (x,), U55, quantizer="int8", validation=False)
 
 
 def test_it_is_called_like_the_model_and_keeps_its_state():
@@ -117,7 +117,7 @@ def test_two_backends_share_a_program_with_state():
     quantizer.set_module_name("npu", get_symmetric_quantization_config())
     torch.manual_seed(0)
     model, x = Mixed().eval(), torch.randn(1, 3, 8, 8)
-    edge = lower(model, (x,), U55, quantizer=quantizer).to_backend(XnnpackPartitioner())
+    edge = lower_on_example(model, (x,), U55, quantizer=quantizer).to_backend(XnnpackPartitioner())
     backends = {
         getattr(m, "backend_id", None) for m in edge.exported_program().graph_module.modules()
     }
@@ -131,7 +131,7 @@ def test_two_backends_share_a_program_with_state():
 
 def test_channels_last_inputs_and_outputs_are_converted(convolution):
     model, x, edge = convolution
-    other = lower(model, (x,), U55, quantizer="int8", enable=["arm.channels_last_io"])
+    other = lower_on_example(model, (x,), U55, quantizer="int8", enable=["arm.channels_last_io"])
     torch.testing.assert_close(simulator(other)(x), simulator(edge)(x))
 
 
@@ -151,7 +151,7 @@ def test_vela_is_called_once_and_as_without_us(convolution, monkeypatch):
     calls, vela = [], backend.vela_compile
     monkeypatch.setattr(backend, "vela_compile", lambda *a, **k: calls.append(k) or vela(*a, **k))
     model, x, _ = convolution
-    lower(model, (x,), U55, quantizer="int8")
+    lower_on_example(model, (x,), U55, quantizer="int8")
     assert [call["intermediate_path"] for call in calls] == [None]
 
 
@@ -162,9 +162,11 @@ def test_without_the_emulator_the_quantized_graph_runs_and_says_so(convolution, 
     assert not run.is_simulated
     assert "PyTorch, as the quantized graph" in run.ran_on and "not installed" in run.ran_on
     assert 30 < sqnr_db(model(x), run(x)) < 60
+    with pytest.raises(PasskitError, match="min_sqnr_db cannot be judged"):
+        lower_on_example(model, (x,), U55, quantizer="int8", min_sqnr_db=20)
 
 
-def test_a_tool_that_aborts_leaves_the_process_and_the_lowering(convolution, monkeypatch):
+def test_a_tool_that_aborts_leaves_the_process_and_refuses_the_result(convolution, monkeypatch):
     def abort(*_):
         os.write(2, b"REQUIRE failed")
         os.abort()
@@ -173,10 +175,9 @@ def test_a_tool_that_aborts_leaves_the_process_and_the_lowering(convolution, mon
     monkeypatch.setattr("tosa_reference_model.run", abort)
     with pytest.raises(PasskitError, match=r"TOSA reference model.*SIGABRT.*REQUIRE failed"):
         simulator(edge)(x)
-    plan = et_passkit.plan(U55)
-    with pytest.warns(PasskitWarning, match="SIGABRT.*measured before the backend"):
-        lower(model, (x,), plan, quantizer="int8")
-    assert not plan.report.accuracy.is_simulated and "backend" not in plan.report.accuracy.stages
+    with pytest.raises(et_passkit.AccuracyError, match="SIGABRT") as caught:
+        lower_on_example(model, (x,), U55, quantizer="int8")
+    assert caught.value.report.accuracy is None and "SIGABRT" in caught.value.report.unmeasured
 
 
 def test_a_tool_that_hangs_is_stopped_and_none_is_left_behind():

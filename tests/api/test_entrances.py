@@ -18,7 +18,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import et_passkit
 from benchmarks.quantized import toolchain_of
 from et_passkit.testing import Case
-from support import HTP, SMALL, U55, export, needs_qnn, operators
+from support import HTP, SMALL, U55, export, lower_on_example, needs_qnn, operators
 
 pytestmark = pytest.mark.end_to_end
 
@@ -149,5 +149,5 @@ def test_qualcomms_flow_leaves_mkldnn_as_it_was(enabled, monkeypatch):
     monkeypatch.setattr(
         "executorch.backends.qualcomm.utils.qnn_sdk_setup._host_is_amd", lambda: True
     )
-    et_passkit.lower(*MODEL.build(), HTP, quantizer="int8")
+    lower_on_example(*MODEL.build(), HTP, quantizer="int8")
     assert torch.backends.mkldnn.enabled == enabled

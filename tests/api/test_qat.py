@@ -11,7 +11,7 @@ import et_passkit
 from et_passkit import PasskitError
 from et_passkit.testing import trained
 from et_passkit.verification.noise import sqnr_db
-from support import HTP, U55, needs_qnn, seeded
+from support import HTP, U55, lower_on_example, needs_qnn, seeded
 
 
 def net():
@@ -68,7 +68,7 @@ def test_lower_refuses_what_would_undo_the_training():
     with pytest.raises(PasskitError, match="trained with the quantizer of xnnpack"):
         et_passkit.lower(student, inputs, U55)
     with pytest.raises(PasskitError, match="Training has set"):
-        et_passkit.lower(student, inputs, "xnnpack", quantizer="dynamic-w8")
+        lower_on_example(student, inputs, "xnnpack", quantizer="dynamic-w8")
     with pytest.raises(PasskitError, match="the inputs that will ship"):
         et_passkit.lower(student, (torch.ones(2, 4),), "xnnpack")
 

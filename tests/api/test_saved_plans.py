@@ -130,7 +130,7 @@ def test_a_plan_keeps_its_data_and_a_mean_beside_arrays_is_refused_unless_it_is_
     (tmp_path / "elsewhere").mkdir()
     et_passkit.save_plan(plan, again := tmp_path / "elsewhere/plan.toml")
     assert '["../rows.npy"]' in again.read_text() and "mean = [0.5]" in again.read_text()
-    with pytest.raises(PasskitError, match="for a folder of photographs"):
+    with pytest.raises(PasskitError, match="for photographs and bytes"):
         et_passkit.lower(model, inputs, plan, reader_options={"mean": 0.5})
 
 

@@ -102,7 +102,7 @@ def test_plan_shows_owner_summary_and_position(offer):
             "plan", "acme", "--json", "--disable", "acme.a, core.remove_redundant_ops", sites=[site]
         ).stdout
     )
-    assert listed["passes"] == []
+    assert [step["name"] for step in listed["passes"]] == ["core.functionalize_views"]
 
 
 def test_listings_import_no_torch():
@@ -117,6 +117,7 @@ def test_listings_import_no_torch():
 
 def test_lower_writes_a_program_that_runs_and_a_report(files, tmp_path):
     output, report = tmp_path / "sortie é.pte", tmp_path / "report.JSON"
+    torch.save(SMALL.build()[1][0], data := tmp_path / "data.pt")
     done = run(
         "lower",
         files / "Petit modèle.PT2",
@@ -127,9 +128,10 @@ def test_lower_writes_a_program_that_runs_and_a_report(files, tmp_path):
         "--report",
         report,
         "--int8",
+        "--calibration",
+        data,
     )
-    assert done.stderr.splitlines() == [done.stderr.strip()]
-    assert done.stderr.startswith("Warning: Without --calibration")
+    assert done.stderr == ""
     assert "rewrites, verified" in done.stdout
     assert Report.from_json(report.read_text()).cost.delegates > 0
     model, inputs = SMALL.build()
@@ -356,7 +358,8 @@ def test_several_methods_with_a_header_a_bundle_and_a_saved_plan(tmp_path):
     np.save(tmp_path / "mon signal.npy", np.linspace(-4, 4, 64).reshape(8, 8))
     outputs = "-o a.pte --header codec.h --bundle a.bpte --save-plan plan.toml --report a.html"
     board = "-t arm:ethos-u55-128 -O memory_mode=sram_only --quantized-io --compare"
-    data = "--calibration", "encode=mon signal.npy"
+    np.save(tmp_path / "codes.npy", np.linspace(-4, 4, 32).reshape(8, 4))
+    data = "--calibration", "encode=mon signal.npy", "--calibration", "decode=codes.npy"
     run_forked("lower", "codec.py:build", *outputs.split(), *board.split(), *data, cwd=tmp_path)
     assert "CODEC_ENCODE_INPUT0_SCALE 3.1" in (tmp_path / "codec.h").read_text()
     assert (tmp_path / "a.html").read_text().count(">Stock</th><th>Bound by") == 2

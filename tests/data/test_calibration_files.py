@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.export import Dim
 
-from et_passkit import PasskitError, PasskitWarning, plan
+from et_passkit import PasskitError, plan
 from et_passkit.api.plan import schedule_of
 from et_passkit.data.calls import Call
 from et_passkit.data.files import Files
@@ -29,9 +30,9 @@ def two():
     )
 
 
-def load_calibration(path, program, purpose="calibration"):
-    files = Files(schedule_of(plan("core")).catalog.parts)
-    return list(files.read([path], program, Call(*program.example_inputs), purpose))
+def load_calibration(path, program, reader=None, **options):
+    files = Files(schedule_of(plan("core")).catalog.parts, reader, options)
+    return list(files.read([path], program, Call(*program.example_inputs), "calibration"))
 
 
 def write(folder, name, data):
@@ -54,7 +55,7 @@ def write(folder, name, data):
         ("big_endian.npy", DATA.numpy().astype(">f4")),
         ("batches.npy", DATA.view(2, 3, 3, 4, 5).numpy()),
         ("named.npz", {"INPUT": DATA.numpy(), "labels": np.arange(6)}),
-        ("parts.npz", {"first": DATA[:2].numpy(), "second": DATA[2:].numpy()}),
+        ("parts.npz", {f"batch_{k}": DATA[2 * k : 2 * k + 2].numpy() for k in range(3)}),
         ("tensor.pt", DATA.contiguous(memory_format=torch.channels_last).requires_grad_()),
         ("samples.pt", list(DATA)),
         ("calls.pt", [(batch,) for batch in DATA.split(1)]),
@@ -88,9 +89,59 @@ def test_several_inputs_go_by_name_or_order(two, tmp_path, keys):
     assert (calls[0].kwargs["mask"].dtype, calls[0].kwargs["scale"]) == (torch.int32, 3)
 
 
-def test_raw_pixels_are_pointed_out(one, tmp_path):
-    with pytest.warns(PasskitWarning, match="without scaling"):
-        load_calibration(write(tmp_path, "pixels.npy", DATA.byte().numpy()), one)
+@pytest.mark.parametrize(
+    ("options", "scaled"),
+    [
+        ({"scale": "1"}, lambda x: x),
+        ({"mean": [0, 0.5, 1], "std": 0.5}, lambda x: x / 127.5 - torch.arange(3).view(3, 1, 1)),
+    ],
+)
+def test_bytes_are_scaled_as_the_user_says(one, tmp_path, options, scaled):
+    calls = load_calibration(write(tmp_path, "pixels.npy", DATA.byte().numpy()), one, **options)
+    torch.testing.assert_close(
+        torch.cat([call.args[0] for call in calls]), scaled(DATA.byte() * 1.0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "key"),
+    [
+        ("named.npz", {"targets": -DATA.numpy(), "images": DATA.numpy()}, "Images"),
+        ("numbered.npz", {"arr_0": DATA.numpy(), "arr_1": -DATA.numpy()}, "arr_0"),
+        ("pair.pt", (DATA, -DATA), 0),
+        ("pairs.pt", [[x, -x] for x in DATA.split(2)], "0"),
+        ("records.pt", [{"target": -x, "image": x} for x in DATA], "image"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "." in value else "",
+)
+def test_inputs_beside_targets_must_be_named(one, tmp_path, name, data, key):
+    with pytest.raises(PasskitError, match="say which it is with the reader option key"):
+        load_calibration(file := write(tmp_path, name, data), one)
+    assert torch.equal(torch.cat([c.args[0] for c in load_calibration(file, one, key=key)]), DATA)
+
+
+def test_inputs_of_varying_length_keep_their_partners(tmp_path):
+    example, sizes = (torch.ones(2, 4), torch.ones(2, 1), 2), ({1: Dim("n", max=9)}, None, None)
+    program = torch.export.export(Two(), example, dynamic_shapes=sizes)
+    samples = [
+        (torch.full((1, n), 1.0 * k), torch.full((1, 1), 1.0 * k))
+        for k, n in enumerate([4, 6, 4, 6, 6])
+    ]
+    calls = load_calibration(write(tmp_path, "samples.pt", samples), program)
+    assert [call.args[0][:, 0].tolist() for call in calls] == [[0, 2], [1, 3], [4, 1]]
+    assert all(torch.equal(call.args[0][:, :1], call.args[1]) for call in calls)
+
+
+def test_arrays_beside_pictures_are_not_passed_over(one, tmp_path):
+    write(tmp_path, "more.npy", DATA.numpy())
+    for name in "ab":
+        Image.new("RGB", (5, 4)).save(tmp_path / f"{name}.png")
+    with pytest.raises(PasskitError, match="for the readers photographs and tensors"):
+        load_calibration(tmp_path, one)
+    assert [len(load_calibration(tmp_path, one, name)) for name in ("photographs", "tensors")] == [
+        1,
+        3,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +157,8 @@ def test_raw_pixels_are_pointed_out(one, tmp_path):
             DATA[..., :2].numpy(),
             r"has shape \[6, 3, 4, 2\], and input takes \[2, 3, 4, 5\]",
         ),
+        ("pixels.npy", DATA.byte().numpy(), "Say how they are scaled"),
+        ("sound.npy", DATA.short().numpy(), "Say how they are scaled"),
         ("empty.npy", DATA[:0].numpy(), "no samples"),
         ("nan.npy", (DATA * np.nan).numpy(), "NaN"),
         ("objects.npy", np.array([{}], dtype=object), "pickled objects"),

@@ -79,3 +79,24 @@ def test_the_batches_are_like_the_example(tmp_path):
 def test_a_wrong_request_names_its_cause(tmp_path, example, scaling, message):
     with pytest.raises(PasskitError, match=message):
         load_photographs(tmp_path, example, **scaling)
+
+
+def test_a_linked_folder_counts_once(tmp_path):
+    for folder in ("data/cat", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+        upright().save(tmp_path / folder / "1.png")
+    (tmp_path / "data/dog").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    assert len(loaded(tmp_path / "data")) == 2
+
+
+def test_floats_from_zero_to_one_are_pixels(tmp_path):
+    Image.fromarray(np.full((8, 8), 0.6, np.float32)).save(tmp_path / "scan.tif")
+    assert loaded(tmp_path).unique().tolist() == [pytest.approx(0.6)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_with_no_known_white_are_refused(tmp_path, dtype):
+    Image.fromarray(np.full((8, 8), 153, dtype)).save(tmp_path / "scan.tif")
+    with pytest.raises(PasskitError, match=r"scan\.tif has pixels of 32 bits"):
+        loaded(tmp_path)

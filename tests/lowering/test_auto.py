@@ -159,7 +159,7 @@ def test_without_validation_data_some_calibration_data_is_held_out():
     model, batches = seeded(lambda: nn.Linear(32, 32), (16, 32))
     _, report = search(model, batches, "xnnpack", 20, calibration=batches, validation=None)
     assert (report.accuracy.batches, [c.label for c in lowered(report)]) == (3, ["int8"])
-    with pytest.warns(PasskitWarning, match="one batch to calibrate on and to judge by"):
+    with pytest.raises(PasskitError, match="one batch to calibrate on and to judge by"):
         search(model, batches, "xnnpack", 20, calibration=None, validation=None)
 
 

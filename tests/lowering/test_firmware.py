@@ -158,6 +158,19 @@ def test_the_header_compiles_and_says_what_the_report_does(on_u55, tmp_path):
     assert list(map(float, printed)) == pytest.approx(expected)
 
 
+def test_a_header_has_room_for_the_largest_dynamic_size():
+    def header(size):
+        model, inputs = nn.Linear(16, 4), (torch.ones(2, 16),)
+        edge = et_passkit.lower(model, inputs, "xnnpack", dynamic_shapes=({0: size},))
+        edge.to_executorch()
+        return edge.report.to_header("net")
+
+    bounded = header(torch.export.Dim("n", max=64))
+    assert "NET_OUTPUT0_ELEMENTS 256\n" in bounded and "NET_INPUT0_MAX_SHAPE {64, 16}" in bounded
+    with pytest.raises(et_passkit.PasskitError, match="has no bound"):
+        header(torch.export.Dim("n"))
+
+
 def test_a_header_needs_the_pte():
     with pytest.raises(PasskitError, match="to_executorch"):
         Report().to_header()

@@ -11,6 +11,7 @@ import et_passkit
 from benchmarks import suite
 from benchmarks.layers import layers
 from benchmarks.survey import TARGETS, Survey
+from support import lower_on_example
 
 pytestmark = pytest.mark.main_version
 LAYERS = layers()
@@ -38,6 +39,14 @@ def test_a_layer_comes_out_whole_and_right(chip, name):
     assert (cost.delegates, plan.report.on_cpu) == (1, [])
     assert plan.report.accuracy.is_simulated
     assert cost.sqnr_db >= 28
+
+
+@pytest.mark.parametrize("chip", ["u85", "htp"])
+def test_a_resize_goes_by_its_factor_and_not_by_its_sizes(chip):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=1.5, mode="bilinear"))
+    inputs = (torch.randn(1, 3, 11, 11),)
+    _, cost = et_passkit.measure(model, inputs, target_for(chip), quantizer="int8")
+    assert (cost.delegates, cost.cpu_operators) == (1, 0) and cost.sqnr_db > 28
 
 
 @pytest.mark.parametrize(
@@ -75,7 +84,7 @@ def test_what_stays_on_the_cpu_is_named_with_its_line_and_reason(chip, reason):
     model, inputs = Scan(3, 4, 1).eval(), (torch.randn(1, 3, 8, 8),)
     plan = et_passkit.plan(target_for(chip))
     config = EdgeCompileConfig(_check_ir_validity=False)
-    et_passkit.lower(model, inputs, plan, quantizer="int8", validation=False, compile_config=config)
+    lower_on_example(model, inputs, plan, quantizer="int8", validation=False, compile_config=config)
     (left,) = plan.report.on_cpu
     assert left.operator == "cummax"
     assert left.location.code == "return super().forward(x).cummax(-1).values"

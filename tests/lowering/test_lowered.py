@@ -12,14 +12,14 @@ from torch import nn
 
 import et_passkit
 from benchmarks.quantized import toolchain_of
-from support import HTP, U55, needs_qnn, seeded
+from support import HTP, U55, lower_on_example, needs_qnn, seeded
 
 pytestmark = pytest.mark.end_to_end
 
 
 def linear(width, target, **options):
     model, batches = seeded(lambda: nn.Linear(width, 4), (1, width), 2)
-    return et_passkit.lower(model, batches[0], target, **options)
+    return lower_on_example(model, batches[0], target, **options)
 
 
 def test_one_plan_for_two_models_gives_each_its_own_header():

@@ -147,6 +147,7 @@ def test_a_plan_plugs_into_an_export_recipe(kind):
             for bad in (torch.nan, torch.inf, -torch.inf)
         ),
         ({"quantizer": "int8", "inputs": (GOOD[0] / 0,)}, "batch 1, the example, holds NaN"),
+        ({"quantizer": "int8"}, r"sets ranges from data, and has none.*calibration=\[inputs\]"),
         ({"target": "arm", "quantizer": "int8"}, "needs a chip"),
         ({"target": et_passkit.plan("core"), "verify": False}, r"Give verify to plan\(\)"),
     ],

@@ -7,9 +7,8 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import et_passkit
-from et_passkit import PasskitError, PasskitWarning, Report
+from et_passkit import PasskitError, Report
 from et_passkit.engine import Program
-from et_passkit.testing import Case
 from et_passkit.verification.noise import sqnr_db
 from support import HTP, U55, needs_qnn, operators, seeded
 
@@ -28,21 +27,6 @@ def test_methods_and_constants_load_on_the_runtime():
     for name, model in models.items():
         (found,) = program.load_method(name).execute(inputs[name])
         torch.testing.assert_close(found, model(*inputs[name]))
-
-
-def test_a_buffer_that_two_methods_share_is_a_warning():
-    def method(forward, state):
-        return Case("", forward, (2,), parts={"cache": lambda: state}).build()[0]
-
-    def lower(other):
-        models = {"fill": method(lambda m, x: m.cache.copy_(x) * 2, cache)}
-        models["read"] = method(lambda m, x: x + m.cache, other)
-        et_passkit.lower(models, dict.fromkeys(models, (torch.ones(2),)), "core")
-
-    lower((cache := torch.ones(2)).clone())
-    with pytest.warns(PasskitWarning, match="fill changes the buffer cache, and read will") as seen:
-        lower(cache)
-    assert seen.pop(PasskitWarning).filename == __file__
 
 
 def test_one_method_keeps_its_constants_and_its_etrecord(tmp_path):

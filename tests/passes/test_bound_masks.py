@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import et_passkit
 from benchmarks import quantized as stretch
 from et_passkit.engine.internals import pytree
 from et_passkit.passes.attention_masks import BOUND_WHEN_CALIBRATING
@@ -133,12 +132,11 @@ def test_any_other_mask_is_bounded_by_calibration(name):
 
 
 @pytest.mark.main_version
-def test_a_mask_that_the_calibration_never_uses_is_a_warning():
-    model, padded = OPEN["from ones and zeros"]
+@pytest.mark.parametrize("name", ["from ones and zeros", "from integers"])
+def test_a_mask_that_the_calibration_never_uses_still_hides(name):
+    model, padded = OPEN[name]
     program, full = bound(model, padded).program, (*padded[:3], torch.ones_like(padded[3]))
-    with pytest.warns(et_passkit.PasskitWarning, match="hides nothing in the calibration data"):
-        quantized(program, full)
-    assert sqnr_db(model(*padded), quantized(program, full, [full, padded])(*padded)) > 22
+    assert sqnr_db(model(*padded), quantized(program, full)(*padded)) > 22
 
 
 def test_scores_that_the_caller_owns_are_still_masked_in_place():

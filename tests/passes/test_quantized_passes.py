@@ -67,6 +67,11 @@ def shuffle(x):
     return x.view(1, 2, 6, 16, 16).transpose(1, 2).reshape(1, 12, 16, 16)
 
 
+def with_one_channel_halved(y):
+    y[:, 0] *= 0.5
+    return y
+
+
 def with_ones(x):
     return torch.cat([x, torch.ones(1, 1, 16, 16)], 1)
 
@@ -168,6 +173,8 @@ CASES = [
         HTP,
         between(lambda y: torch.stack([y, 3 * y], 2).flatten(1, 2), channels=24),
     ),
+    ("core.functionalize_views", U55, between(with_one_channel_halved)),
+    ("xnnpack.guard_softmax", "xnnpack", between(lambda y: y.softmax(-1))),
     ("core.slice_padding", HTP, between(lambda y: functional.pad(y, (1, 2, 1, 2), "replicate"))),
     ("core.split_pools", U55, between(lambda y: functional.avg_pool2d(y, 4))),
     ("core.split_resizes", U55, between(lambda y: functional.interpolate(y, None, 2, "bilinear"))),

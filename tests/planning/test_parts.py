@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import et_passkit
 from et_passkit import Part, PasskitError
 from et_passkit.cli import app
-from support import HTP, SMALL, U55
+from support import HTP, SMALL, U55, lower_on_example
 
 GIVES = """
 from et_passkit import Part, Preset
@@ -50,7 +50,7 @@ def test_a_chip_lists_only_what_it_has(target, presets, simulator, cost_models):
 def test_a_cortex_m_has_no_wide_preset(quantizer):
     assert quantizer not in CliRunner().invoke(app, ["presets", "arm:cortex-m55"]).stdout
     with pytest.raises(PasskitError, match=f"no preset '{quantizer}'.*int8"):
-        et_passkit.lower(*SMALL.build(), "arm:cortex-m55", quantizer=quantizer, min_sqnr_db=20)
+        lower_on_example(*SMALL.build(), "arm:cortex-m55", quantizer=quantizer, min_sqnr_db=20)
 
 
 def test_the_hook_sees_the_chip(install):

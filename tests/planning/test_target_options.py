@@ -7,7 +7,7 @@ from torch import nn
 
 import et_passkit
 from et_passkit import PasskitError, PasskitWarning, Report
-from support import HTP, U55, U85, needs_qnn, seeded
+from support import HTP, U55, U85, lower_on_example, needs_qnn, seeded
 
 BOARD = """; Ours
 [System_Config.My_Board]
@@ -83,6 +83,10 @@ def test_pixels_are_packed_if_the_result_stays_in_sram(options, is_packed):
         (U55, {"memory_mode": "Fast"}, "Give one of Sram_Only, Shared_Sram, Dedicated_Sram"),
         (U55, {"config": "nowhere.ini"}, "nowhere.ini cannot be read"),
         (U55, {"extra_flags": "--memory-mode=Sram_Only"}, "as the option memory_mode"),
+        (U55, {"extra_flags": "--system Other"}, "as the option system_config"),
+        (U55, {"extra_flags": "--accelerator-config ethos-u85-256"}, "ask Vela for ethos-u85-256"),
+        (U55, {"extra_flags": "--accel=ethos-u55-32"}, "ask Vela for ethos-u55-32"),
+        (U55, {"system_config": "Ethos_U85_SYS_DRAM_Mid"}, "describes an Ethos-U85"),
         (U55, {"sram_kib": "much"}, "Give a number"),
         (U55, {"flash_kib": -1}, "above zero"),
         ("arm", {"memory_mode": "Sram_Only"}, "is for an Ethos-U"),
@@ -114,7 +118,7 @@ def test_a_partitioner_has_its_own_settings():
 def test_what_vela_refuses_ends_no_process_and_blames_no_pass(options, message):
     model, (inputs,) = seeded(lambda: nn.Conv2d(3, 8, 3), (1, 3, 16, 16), 1)
     with pytest.raises(PasskitError, match=message):
-        et_passkit.lower(model, inputs, U55, quantizer="int8", target_options=options)
+        lower_on_example(model, inputs, U55, quantizer="int8", target_options=options)
 
 
 @pytest.mark.main_version
@@ -130,7 +134,10 @@ def test_the_options_of_arms_own_script(tmp_path):
         measured(U85, max_scratch_size=16)
 
 
-def test_a_model_that_does_not_fit_is_a_warning():
+def test_a_model_that_does_not_fit_is_refused_and_can_still_be_measured():
+    model, (inputs,) = seeded(lambda: nn.Linear(128, 128), (1, 128), 1)
+    with pytest.raises(PasskitError, match="KiB of flash, and the board has 8"):
+        et_passkit.lower(model, inputs, "xnnpack", target_options={"flash_kib": 8})
     with pytest.warns(PasskitWarning, match=r"needs \d\d\.\d KiB of flash, and the board has 8"):
         measured(U55, flash_kib=8, sram_kib=8)
     with pytest.warns(PasskitWarning, match="KiB of SRAM"):
@@ -154,3 +161,16 @@ def test_a_skipped_operator_goes_to_the_cpu():
     assert measured(HTP, skip_operators="aten.linear.default")[1].cpu_operators
     with pytest.raises(PasskitError, match=r"'aten\.linear', which is no operator"):
         measured(HTP, skip_operators="aten.linear")
+
+
+def test_a_partitioner_s_flags_must_suit_its_chip():
+    spec = EthosUCompileSpec("ethos-u55-128", system_config="Ethos_U85_SYS_DRAM_Mid")
+    with pytest.raises(PasskitError, match="describes an Ethos-U85"):
+        measured(EthosUPartitioner(spec))
+
+
+@pytest.mark.main_version
+def test_the_linux_driver_s_format_counts_in_two_words():
+    edge, _, _ = measured(U85, extra_flags="--separate-io-regions --cop-format COP2")
+    edge.to_executorch()
+    assert not any("cortex_m" in kernel for kernel in edge.report.firmware.kernels)

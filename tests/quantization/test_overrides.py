@@ -10,7 +10,7 @@ from et_passkit.api.plan import schedule_of
 from et_passkit.engine import Program, arguments, op_name, operand
 from et_passkit.quantization.layers import layer_of
 from et_passkit.quantization.overrides import Overrides
-from support import HTP, SMALL, U85, compiled, needs_qnn, seeded
+from support import HTP, SMALL, U85, compiled, lower_on_example, needs_qnn, seeded
 
 
 class Wide(nn.Linear):
@@ -99,7 +99,7 @@ def test_each_layer_gets_its_preset_and_the_program_is_right(target, wide, width
     model, batches = seeded(Model, (1, 16, 32))
     plan = et_passkit.plan(target)
     overrides = {"blocks.0.0": "int8", Wide: "float"}
-    edge = et_passkit.lower(
+    edge = lower_on_example(
         model, batches[0], plan, quantizer=wide, overrides=overrides, min_sqnr_db=30
     )
 
@@ -119,10 +119,10 @@ def test_each_layer_gets_its_preset_and_the_program_is_right(target, wide, width
 
 def test_an_override_of_a_layer_that_was_folded_away_is_pointed_out():
     with pytest.warns(PasskitWarning, match="'norm' has no effect") as caught:
-        et_passkit.lower(*SMALL.build(), "xnnpack", quantizer="int8", overrides={"norm": "float"})
+        et_passkit.measure(*SMALL.build(), "xnnpack", quantizer="int8", overrides={"norm": "float"})
     assert [w.filename for w in caught if w.category is PasskitWarning] == [__file__]
 
 
 def test_overrides_need_a_preset():
     with pytest.raises(PasskitError, match="a Quantizer has none"):
-        et_passkit.lower(*SMALL.build(), "xnnpack", quantizer=object(), overrides={"conv": "float"})
+        lower_on_example(*SMALL.build(), "xnnpack", quantizer=object(), overrides={"conv": "float"})

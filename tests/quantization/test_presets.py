@@ -13,7 +13,18 @@ from et_passkit.calibration.statistics import Gram, Watch, gather
 from et_passkit.calibration.weights import weights_of
 from et_passkit.engine import Program, arguments
 from et_passkit.verification.noise import sqnr_db
-from support import HTP, U55, U85, OutlierBlock, compiled, needs_qnn, operators, seeded, snapshot
+from support import (
+    HTP,
+    U55,
+    U85,
+    OutlierBlock,
+    compiled,
+    lower_on_example,
+    needs_qnn,
+    operators,
+    seeded,
+    snapshot,
+)
 
 pytestmark = pytest.mark.main_version
 
@@ -98,7 +109,7 @@ def test_int8_is_the_vendors_own_quantizer():
     own = EthosUQuantizer(EthosUCompileSpec("ethos-u55-128"))
     own.set_global(get_symmetric_quantization_config(is_per_channel=True))
     model, batches = seeded(mlp, (16, 32))
-    edges = (et_passkit.lower(model, batches[0], U55, quantizer=q) for q in ("int8", own))
+    edges = (lower_on_example(model, batches[0], U55, quantizer=q) for q in ("int8", own))
     assert len({edge.to_executorch().buffer for edge in edges}) == 1
 
 
@@ -154,7 +165,7 @@ def test_an_unknown_preset_gets_the_targets_list():
     with pytest.raises(
         PasskitError, match=r"Did you mean 'a16w8'.* int8, a16w8, a8w4, float, auto"
     ):
-        et_passkit.lower(model, batches[0], U55, quantizer="a16")
+        lower_on_example(model, batches[0], U55, quantizer="a16")
     with pytest.raises(PasskitError, match="cannot be called 'auto'"):
         Preset("Auto", "")
 
@@ -179,4 +190,4 @@ def test_a_plugin_with_only_a_quantizer_keeps_int8_and_auto(install):
     )
     assert "quantize" in operators(edge.exported_program())
     with pytest.raises(PasskitError, match="cannot choose a preset for each layer"):
-        et_passkit.lower(model, batches[0], "acme", quantizer="int8", overrides={"0": "float"})
+        lower_on_example(model, batches[0], "acme", quantizer="int8", overrides={"0": "float"})

@@ -193,4 +193,10 @@ def test_version_2_still_opens_whole():
     opened = Report.from_json(text)
     assert opened.passes[0].caveat == "approximates to 0.05, assumes finite values"
     assert opened.accuracy.layers[0].location.line == 7 and opened.passes[-1].is_audited
+    assert holds(json.loads(opened.to_json()), json.loads(text) | {"version": 3})
+
+
+def test_version_3_still_opens_whole():
+    text = (ROOT / "tests/stored/report-v3.json").read_text()
+    assert (opened := Report.from_json(text)).io.inputs[0].max_shape == (64, 16)
     assert holds(json.loads(opened.to_json()), json.loads(text))

@@ -17,7 +17,7 @@ from et_passkit.engine import Program
 from et_passkit.verification.comparison import Mismatch
 from et_passkit.verification.evaluator import Semantics
 from et_passkit.verification.lockstep import compare_in_lockstep
-from support import U85
+from support import U85, lower_on_example
 
 pytestmark = pytest.mark.main_version
 
@@ -52,7 +52,7 @@ def test_a_sound_backend_is_verified_and_left_as_it_was(target):
     seams = lambda: [dict(vars(owner)) for owner in (arm.ArmPassManager, arm_pass_manager, xnnpack)]  # noqa: E731
     plans, before = [et_passkit.plan(target, audit=flag) for flag in (False, True)], seams()
     plain, watched = (
-        lower(*block(), plan, quantizer="int8", validation=False).to_executorch().buffer
+        lower_on_example(*block(), plan, quantizer="int8", validation=False).to_executorch().buffer
         for plan in plans
     )
     assert plain == watched and seams() == before
@@ -77,11 +77,11 @@ def test_a_wrong_pass_in_the_tosa_dialect_is_named(monkeypatch):
     arm_pass_manager.register_pass_insertions_after(arm.ExirToTosaPass, [WrongZeroPoint()])
     built, before = (nn.Conv2d(3, 8, 3), (torch.randn(1, 3, 8, 8),)), dict(vars(arm.ArmPassManager))
     with pytest.raises(VerificationError, match="backend's pass WrongZeroPoint") as raised:
-        lower(*built, U85, quantizer="int8", audit=True)
+        lower_on_example(*built, U85, quantizer="int8", audit=True)
     assert raised.value.pass_name == "WrongZeroPoint" and dict(vars(arm.ArmPassManager)) == before
     plan = et_passkit.plan(U85, audit=True, on_failure="rollback")
     with pytest.warns(PasskitWarning, match="cannot do without it"):
-        lower(*built, plan, quantizer="int8", validation=False)
+        lower_on_example(*built, plan, quantizer="int8", validation=False)
     assert [r.name for r in audited(plan) if r.verdict.status == "failed"] == ["WrongZeroPoint"]
 
 

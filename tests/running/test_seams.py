@@ -12,7 +12,7 @@ from et_passkit.api.plan import schedule_of
 from et_passkit.engine import Program, Rewrite, operand, shape
 from et_passkit.running.runner import Backend, Runner
 from et_passkit.testing import Case, plan_of
-from support import HTP, U55, export, needs_qnn, operators, seeded
+from support import HTP, U55, export, lower_on_example, needs_qnn, operators, seeded
 
 PLUGIN = """
 import torch
@@ -60,7 +60,7 @@ def model(install):
 
 def lowered(model, target, **options):
     plan = et_passkit.plan(target, **options)
-    et_passkit.lower(*model, plan, quantizer="int8" if target == U55 else None)
+    lower_on_example(*model, plan, quantizer="int8" if target == U55 else None)
     return plan.report
 
 
@@ -79,8 +79,9 @@ def test_a_pass_runs_in_the_real_backend_and_is_verified(model, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_backend_compiles_what_the_pass_made(model, target):
-    with pytest.warns(PasskitWarning, match="dB"):
-        assert lowered(model, target, verify=False, **WRONG).accuracy.sqnr_db < 10
+    with pytest.raises(et_passkit.AccuracyError) as caught:
+        lowered(model, target, verify=False, **WRONG)
+    assert caught.value.sqnr_db < 10
 
 
 def test_a_wrong_pass_is_rolled_back_and_leaves_a_reproducer(model, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
@@ -15,6 +16,20 @@ FUSE_EMBEDDING = PassSpec(
     scopes=["program"],
     emits=["quantized_decomposed.embedding_byte.default"],
 )
+GUARD_SOFTMAX = PassSpec(
+    "xnnpack.guard_softmax",
+    "et_passkit.builtin.xnnpack.guard_softmax:GuardSoftmax",
+    summary="Take a softmax along an image's width on its rows",
+    after=["core.contiguous_inside", "core.remove_redundant_ops"],
+    scopes=["program"],
+)
+SPLIT_DYNAMIC_SCALES = PassSpec(
+    "xnnpack.split_dynamic_scales",
+    "et_passkit.builtin.xnnpack.split_dynamic_scales:SplitDynamicScales",
+    summary="Quantize an image for each layer alone, under a dynamic preset",
+    scopes=["program"],
+)
+_CHANNELS_LAST = "convolution avg_pool2d max_pool2d pad quantize dequantize pointwise".split()
 
 
 @hookimpl
@@ -34,6 +49,10 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
     return {
         # XNNPACK folds batch norm itself, but crashes on a grouped transposed convolution.
         "core.fold_batch_norm": {},
+        "core.contiguous_inside": {"spares": _CHANNELS_LAST},
+        # XNNPACK resizes by the ratio of the sizes, not by the factor that was given.
+        "core.split_resizes": {"when": ["linear 2d inexact !aligned"]},
+        "core.respell_operators": {"when": ["prelu !4d"]},
         # These gain in benchmarks/xnnpack_folds.py. core.fold_padding does not.
         "core.fold_space_to_depth": {},
         "core.fold_channel_shuffle": {},
@@ -43,8 +62,13 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 
 
 @hookimpl
+def pre_quant_passes(context: Context) -> list[PassSpec]:
+    return [replace(GUARD_SOFTMAX, after=["core.bound_masks", "core.remove_redundant_ops"])]
+
+
+@hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    return [FUSE_EMBEDDING]
+    return [FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES]
 
 
 @hookimpl
@@ -53,8 +77,9 @@ def declare_parts(context: Context) -> list[Part | Preset]:
         factory = f"{__name__}.presets:{name.replace('-', '_')}"
         return Preset(name, summary, quantizer=factory, **fields)
 
+    masks = {"core.bound_masks": {"expands_attention": False}}
     return [
-        preset("int8", VENDORS_INT8.summary),
+        preset("int8", VENDORS_INT8.summary, passes=list(masks), options=masks),
         preset("dynamic-w8", "8-bit weights; activations are scaled on each call"),
         preset("dynamic-w4", "4-bit weights; activations are scaled on each call"),
         preset(

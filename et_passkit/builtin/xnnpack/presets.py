@@ -10,11 +10,12 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     get_symmetric_quantization_config,
 )
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
 from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQuantizer
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from et_passkit import Context
-from et_passkit.engine.ops import find
+from et_passkit.engine.ops import arguments, find, op_name, shape
 
 
 def _quantizer(
@@ -26,7 +27,17 @@ def _quantizer(
 
 int8 = _quantizer
 dynamic_w8 = partial(_quantizer, is_dynamic=True)
-dynamic_w4 = partial(dynamic_w8, weight_qmin=-8, weight_qmax=7)
+
+
+def dynamic_w4(context: Context, is_wanted: Callable[[Node], bool]) -> ComposableQuantizer:
+    """XNNPACK packs 4 bits only for linear layers, two inputs to a byte. Other layers get 8."""
+
+    def takes_eight(node: Node) -> bool:
+        is_packed = op_name(node) == "linear" and shape(arguments(node)["weight"])[1] % 2 == 0
+        return is_wanted(node) and not is_packed
+
+    four = dynamic_w8(context, is_wanted, weight_qmin=-8, weight_qmax=7)
+    return ComposableQuantizer([dynamic_w8(context, takes_eight), four])
 
 
 class _SomeEmbeddings(EmbeddingQuantizer):

@@ -11,18 +11,17 @@ from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.calibration.base import CalibratedPass, Calibration
+from et_passkit.calibration.passes.idle_masks import pad_for
 from et_passkit.calibration.statistics import Statistic
-from et_passkit.contracts.errors import warn
 from et_passkit.engine import Draft, Program, is_tensor, op_name, operand, users, value
 from et_passkit.engine.forks import store
-from et_passkit.engine.provenance import locate
 from et_passkit.passes.attention_masks import (
     BOUND_WHEN_CALIBRATING,
+    HIDES_WHERE_TRUE,
     HIDING,
     Fill,
     MaskedSoftmax,
     built_from,
-    is_template_for,
 )
 
 _LEAK = 1 / 512  # The weight that hidden scores may get together: half a step of 8 bits.
@@ -83,22 +82,20 @@ class CalibrateMasks(CalibratedPass[Seen]):
         marked = _marked(program)
         switches = (operand(node) for node in _builders(marked) if _has_huge_factor(node))
         read = (node for softmax in marked for node in (*softmax.operands, *_added(softmax)))
-        values = {node: _Values() for node in (*switches, *read)}
+        conditions = (node for node in program.graph.nodes if HIDES_WHERE_TRUE in node.meta)
+        values = {node: _Values() for node in (*switches, *read, *conditions)}
         depths = {softmax.node: _Depth(softmax, values) for softmax in marked}
         return {node: (values.get(node), depths.get(node)) for node in (*values, *depths)}
 
     def run(self, draft: Draft, seen: Mapping[Node, Seen], calibration: Calibration) -> None:
         program, marked = draft.program, _marked(draft.program)
         kinds = {node: values.kinds for node, (values, _) in seen.items() if values}
-        for mask in (mask for softmax in marked for mask in _added(softmax)):
-            if kinds[mask] <= {0} and _depends_on_an_input(mask):
-                warn(
-                    f"The attention mask at {locate(mask) or mask.name} hides nothing in the "
-                    "calibration data, so its scale cannot hide anything later. Calibrate on a "
-                    "batch with padding too."
-                )
-                break
-        if (depth := max(d.depth or math.inf for _, d in seen.values() if d)) == math.inf:
+        masks = [mask for softmax in marked for mask in _added(softmax)]
+        masks += [node for node in seen if HIDES_WHERE_TRUE in node.meta]
+        if pad_for([mask for mask in masks if kinds[mask] <= {0}], program, calibration):
+            self.allowed_loss_db = math.inf  # These data cannot show what the range is for.
+        depths = [depth.depth or math.inf for _, depth in seen.values() if depth]
+        if (depth := max(depths, default=math.inf)) == math.inf:
             return
         raised = partial(_raised, depth)
         for node in _builders(marked):
@@ -145,12 +142,3 @@ def _builders(marked: list[MaskedSoftmax]) -> set[Node]:
         if is_tensor(node) and value(node).is_floating_point() and found.issuperset(users(node)):
             found.add(node)
     return found
-
-
-def _depends_on_an_input(mask: Node) -> bool:
-    found, pending = {mask}, [mask]
-    while pending:
-        if not is_template_for(later := pending.pop()):
-            pending += set(later.all_input_nodes) - found
-            found.update(later.all_input_nodes)
-    return any(node.op == "placeholder" and is_tensor(node) for node in found)

@@ -48,7 +48,7 @@ def declare_parts(context: Context) -> list[Part | Preset]:
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
     if _is_cortex_m(context):
-        return rules.CLEANUPS | {"core.remove_redundant_ops": {}}
+        return rules.CLEANUPS | {"core.remove_redundant_ops": {}, "core.contiguous_inside": {}}
     if _is_other_tosa_backend(context):
         return rules.CLEANUPS
     passes = rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
@@ -81,6 +81,13 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             after=["core.remove_redundant_ops"],
             summary="Change between 8 and 16 bits with a product, not a rescale",
             default=not _is_other_tosa_backend(context),
+            scopes=["program"],
+        ),
+        PassSpec(
+            "arm.guard_joined_relu",
+            "et_passkit_arm.passes.edge.guard_joined_relu:GuardJoinedRelu",
+            after=["core.remove_redundant_ops"],
+            summary="Keep a ReLU whose result shares its scale with other values",
             scopes=["program"],
         ),
         *rules.tosa_passes(context),

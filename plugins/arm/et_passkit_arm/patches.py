@@ -66,3 +66,8 @@ VELA_SUMMARY = Internal(
     "The estimate is read there, since Vela returns none of its figures",
     parameters="arch report model_name csv_filename opt_database",
 )
+_DILATION = (
+    "Cortex-M's reference kernels convolve integers, which PyTorch cannot do with a dilation"
+)
+CONV2D = Internal("torch.nn.functional:conv2d", _DILATION, may_be_idle=True)
+CONV_TRANSPOSE2D = Internal("torch.nn.functional:conv_transpose2d", _DILATION, may_be_idle=True)

@@ -14,6 +14,7 @@ _WRONG_POOLS = [
 ]
 _REFUSED_POOLS = ["average adaptive 1d", "max 1d !of_an_input", "divisor"]
 _REFUSED_POOLS += ["average unbatched", "adaptive unbatched"]
+_RESIZES = ["1d", "3d", "nearest fractional", "nearest_exact", "antialiased", "inexact !aligned"]
 
 PASSES: dict[str, dict[str, Any]] = {
     "core.bound_masks": {},
@@ -24,9 +25,7 @@ PASSES: dict[str, dict[str, Any]] = {
     "core.flatten_conv3d": {"when": ["dilated_depth", "depthwise"]},
     "core.slice_padding": {"when": ["!reflect", "cropping", "unbatched"]},
     "core.split_pools": {"when": _WRONG_POOLS + _REFUSED_POOLS},
-    "core.split_resizes": {
-        "when": ["1d", "3d", "nearest fractional", "nearest_exact", "antialiased"]
-    },
+    "core.split_resizes": {"when": _RESIZES},
     "core.expand_norms": {"when": ["tracked", "instance_norm 3d"]},
     "core.select_median": {"has_topk": True},
     "core.respell_operators": {

@@ -18,6 +18,7 @@ import et_passkit
 from benchmarks.zoo import build
 from et_passkit.engine import Program, op_name, operand
 from et_passkit.testing import Case, trained
+from support import lower_on_example
 
 PARTS = {
     "conv": lambda: nn.Conv2d(3, 4, 3),
@@ -154,10 +155,10 @@ def test_lower_drives_the_vendors_partitioner_and_builders(built_operators):
 @pytest.mark.main_version
 def test_a_linear_layer_keeps_its_relu_in_int8(built_operators):
     model, inputs = build_case(lambda m, x: m.linear(x).relu())
-    et_passkit.lower(model, inputs, "samsung:e9955", quantizer="int8", only=[])
+    lower_on_example(model, inputs, "samsung:e9955", quantizer="int8", only=[])
     assert built_operators == ["QUANTIZE", "FC", "DEQUANTIZE"]
     built_operators.clear()
-    et_passkit.lower(model, inputs, "samsung:e9955", quantizer="int8")
+    lower_on_example(model, inputs, "samsung:e9955", quantizer="int8")
     assert built_operators == ["QUANTIZE", "FC", "CLIP", "DEQUANTIZE"]
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from et_passkit import Context, Option, PasskitError, PasskitWarning
 from et_passkit_arm.planning.vela_config import (
     SECTIONS,
+    ancestry,
     inherited,
     merged_config,
     section_names,
@@ -60,8 +62,8 @@ class Memory:
 def memory_of(context: Context) -> Memory:
     if not (settings := _settings(context)):
         return Memory()
-    flags = " ".join(settings.get("extra_flags", ())).replace("=", " ")
-    is_scarce = "--optimise Size" in flags
+    flags = settings.get("extra_flags", ())
+    is_scarce = _values(flags, "--optimise")[-1:] == ["Size"]
     mode, system = (f"{SECTIONS[key]}.{settings[key]}" for key in ("memory_mode", "system_config"))
     config = merged_config(settings.get("config"))
 
@@ -69,7 +71,7 @@ def memory_of(context: Context) -> Memory:
         port = inherited(config, mode, area) or "Axi0"
         return (inherited(config, system, f"{port.lower()}_port") or "Sram") != "Sram"
 
-    stated = re.findall(r"--arena-cache-size (\d+)", flags)
+    stated = _values(flags, "--arena-cache-size")
     size = stated[-1] if stated else inherited(config, mode, "arena_cache_size") or ""
     cache_bytes = int(size) if size.isdecimal() and is_outside_sram("arena_mem_area") else None
     return Memory(is_outside_sram("const_mem_area"), cache_bytes, is_scarce)
@@ -83,7 +85,7 @@ def checked(context: Context) -> dict[str, Any]:
     if not (defaults := _defaults(context)):
         raise PasskitError(f"{given[0]} is for an Ethos-U. Name one, as in 'arm:ethos-u55-128'.")
     for flag in options.get("extra_flags", ()):
-        if option := _OWN_FLAGS.get(flag.partition("=")[0]):
+        for option in (option for own, option in _OWN_FLAGS.items() if _values([flag, ""], own)):
             raise PasskitError(f"extra_flags has {flag}. Give that as the option {option}.")
         if len(flag.split()) != 1:
             raise PasskitError(
@@ -109,7 +111,41 @@ def checked(context: Context) -> dict[str, Any]:
         if key in options:
             known = section_names(merged_config(options.get("config")), kind)
             options[key] = _spelled(key, options[key], known)
+    require_consistent(replace(context, options=options))
     return options
+
+
+def require_consistent(context: Context) -> None:
+    """Vela would compile for the chip that the flags name last, or with another chip's memories."""
+    if not (settings := _settings(context)):
+        return
+    for chip in _values(settings.get("extra_flags", ()), "--accelerator-config"):
+        if chip != context.chip:
+            raise PasskitError(
+                f"The flags ask Vela for {chip}, and the target is {context.chip}. Leave the flag "
+                "out, and name the chip in the target."
+            )
+    system, config = settings["system_config"], merged_config(settings.get("config"))
+    for section in ancestry(config, f"{SECTIONS['system_config']}.{system}"):
+        if (family := re.search(r"Ethos_(U\d\d)_", section)) and family[1].lower() not in str(
+            context.chip
+        ):
+            raise PasskitError(
+                f"The system_config {system} describes an Ethos-{family[1]}, and the target is "
+                f"{context.chip}. Give one such as {_defaults(context)['system_config']}."
+            )
+
+
+def is_for_linux(flags: Sequence[str]) -> bool:
+    """Whether the command stream is for Arm's Linux driver, beside which no Cortex-M runs."""
+    return _values(flags, "--cop-format")[-1:] == ["COP2"]
+
+
+def _values(flags: Sequence[str], name: str) -> list[str]:
+    """What a flag is set to: in one word or two, and by any start of its name, as Vela allows."""
+    words = re.split(r"[ =]", " ".join(flags))
+    pairs = itertools.pairwise(words)
+    return [value for flag, value in pairs if len(flag) > 3 and name.startswith(flag)]
 
 
 def _settings(context: Context) -> dict[str, Any]:
@@ -117,8 +153,7 @@ def _settings(context: Context) -> dict[str, Any]:
     settings = _defaults(context) and {**_defaults(context), **context.options}
     flags = getattr(getattr(context.partitioner, "compile_spec", None), "compiler_flags", None)
     if settings and flags:
-        pairs = (flag.partition("=") for flag in flags)
-        settings |= {_OWN_FLAGS[flag]: text for flag, _, text in pairs if flag in _OWN_FLAGS}
+        settings |= {key: text for own, key in _OWN_FLAGS.items() for text in _values(flags, own)}
         settings["extra_flags"] = flags
         if not Path(settings.get("config", "")).is_file():
             settings.pop("config", None)

@@ -15,9 +15,9 @@ _POOLS += ["average unbatched", "average adaptive uneven", "divisor"]
 _POOLS_ON_U55 = ["long_stride", "long_kernel", "average batched", "average wide_edges"]
 _OPERATORS = ["log2", "log_sigmoid", "square", "trunc", "round", "addmm", "mish"]
 _OPERATORS += ["clamp_min", "clamp_max", "clip", "expand_as", "reshape_as", "narrow"]
-_OPERATORS += ["mT", "swapaxes", "swapdims", "max", "min", "addcmul"]
+_OPERATORS += ["mT", "swapaxes", "swapdims", "max", "min", "addcmul", "relu6"]
 _TRANSPOSED = ["1d", "3d", "grouped", "dilated", "overcropped"]
-_RESIZES = ["1d", "3d", "nearest_exact", "cubic", "antialiased"]
+_RESIZES = ["1d", "3d", "nearest_exact", "cubic", "antialiased", "inexact !aligned"]
 _RESIZES_ON_U55 = ["linear", "nearest batched", "nearest !by_2_4_8"]
 
 

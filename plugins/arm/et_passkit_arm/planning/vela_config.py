@@ -60,12 +60,17 @@ def section_names(config: ConfigParser, kind: str) -> list[str]:
     return [name for found, _, name in sections if found == kind]
 
 
-def inherited(config: ConfigParser, section: str, key: str) -> str | None:
-    for _ in config.sections():  # No chain is longer, unless it is a cycle.
-        if config.has_option(section, key):
-            return config[section][key]
+def ancestry(config: ConfigParser, section: str) -> list[str]:
+    """A section, and those that it inherits from."""
+    found: list[str] = []
+    while config.has_section(section) and section not in found:
+        found.append(section)
         section = config.get(section, "inherit", fallback="")
-    return None
+    return found
+
+
+def inherited(config: ConfigParser, section: str, key: str) -> str | None:
+    return next((config[s][key] for s in ancestry(config, section) if key in config[s]), None)
 
 
 def _board_sections(config: ConfigParser) -> list[configparser.SectionProxy]:

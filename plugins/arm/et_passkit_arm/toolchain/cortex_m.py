@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +16,31 @@ from executorch.exir import (
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
 )
+from torch import Tensor
 from torch.export import ExportedProgram
 
-from et_passkit import PyTorchSimulator, Toolchain
+from et_passkit import LoweredMethod, PyTorchSimulator, Toolchain
 from et_passkit.engine import Program
+from et_passkit_arm import patches
 
 
 class ReferenceKernels(PyTorchSimulator):
     description = "the Cortex-M backend's reference kernels in PyTorch"
+
+    def load(self, method: LoweredMethod) -> Callable[[Sequence[Any]], list[Any]]:
+        run = super().load(method)
+
+        def call(inputs: Sequence[Any]) -> list[Any]:
+            with patches.CONV2D.wrapped(_exactly), patches.CONV_TRANSPOSE2D.wrapped(_exactly):
+                return run(inputs)
+
+        return call
+
+
+def _exactly(convolve: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Doubles hold every sum that the kernel's 32 bits can."""
+    doubles = (item.double() if isinstance(item, Tensor) else item for item in args)
+    return convolve(x.double(), *doubles, **kwargs).to(x.dtype)
 
 
 class CortexM(Toolchain):

@@ -23,6 +23,7 @@ from et_passkit import Auditor, PasskitError, PasskitWarning, Seams, Toolchain
 from et_passkit_arm import patches
 from et_passkit_arm.compile_specs import compile_spec_of, compiler_settings, run_vela
 from et_passkit_arm.passes.tosa.estimator import Estimator
+from et_passkit_arm.planning.board import is_for_linux, require_consistent
 from et_passkit_arm.toolchain import audit, presets
 from et_passkit_arm.toolchain.seams import opened
 
@@ -31,6 +32,7 @@ class EthosU(Toolchain):
     survives_fork = True
 
     def session(self) -> AbstractContextManager[Any]:
+        require_consistent(self.context)  # No plan has looked at a partitioner's flags.
         if self.context.partitioner is not None or not self.context.options:
             return nullcontext()
         return patches.VELA_MAIN.wrapped(partial(run_vela, self.context))
@@ -62,7 +64,7 @@ class EthosU(Toolchain):
     ) -> ExecutorchProgramManager:
         """Firmware reads the program from one array, and has Cortex-M kernels around the NPU."""
         spec = compile_spec_of(self.context)
-        if isinstance(spec, EthosUCompileSpec) and "--cop-format=COP2" not in spec.compiler_flags:
+        if isinstance(spec, EthosUCompileSpec) and not is_for_linux(spec.compiler_flags):
             from executorch.backends.cortex_m.passes import ReplaceQuantNodesPass
 
             edge = edge.transform([ReplaceQuantNodesPass()])

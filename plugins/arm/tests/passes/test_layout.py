@@ -12,6 +12,7 @@ from et_passkit.layout import CHANNELS_LAST, run_stored
 from et_passkit.testing import Case, assert_pass, assert_same_meaning, fake_quantize, trained
 from et_passkit_arm.layout import RULES
 from et_passkit_arm.toolchain.ethos_u import EthosU
+from support import lower_on_example
 
 NAME = "arm.annotate_channels_last"
 PLANAR = (0, 1, 2, 3)
@@ -203,7 +204,7 @@ def test_in_an_int8_graph_transposes_sit_inside_quantization():
 
 def int8_edge(model, inputs):
     quantizer = EthosU(et_passkit.Context("arm", "ethos-u55-128")).quantizer()
-    return et_passkit.lower(model, inputs, "core", quantizer=quantizer)
+    return lower_on_example(model, inputs, "core", quantizer=quantizer)
 
 
 def test_channels_last_io_runs_on_the_runtime():

@@ -9,7 +9,8 @@ from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch import nn
 
 from benchmarks.zoo import ZOO, Apply, build
-from et_passkit import Observer, PasskitError, lower, measure, plan, tune
+from et_passkit import Observer, PasskitError, measure, plan, tune
+from support import lower_on_example
 
 U55, U65, U85 = "arm:ethos-u55-128", "arm:ethos-u65-256", "arm:ethos-u85-256"
 
@@ -44,7 +45,9 @@ def test_a_small_model_is_as_exact_as_stock_and_keeps_its_lead(name, target, sha
 
 @pytest.mark.main_version
 def test_a_command_stream_without_its_scratch_size_is_an_error_and_no_zero():
-    edge = lower(*build(lambda: nn.Linear(8, 8), (1, 8)), U55, quantizer="int8", validation=False)
+    edge = lower_on_example(
+        *build(lambda: nn.Linear(8, 8), (1, 8)), U55, quantizer="int8", validation=False
+    )
     (delegate,) = get_lowered_backend_modules(edge.exported_program().graph_module)
     delegate._processed_bytes = delegate.processed_bytes.replace(b"scratch_size", b"scratch_need")
     with pytest.raises(PasskitError, match="scratch is not known"):
@@ -95,14 +98,14 @@ def test_measuring_leaves_the_dumps_and_the_bytes_of_lower(tmp_path):
         return EthosUPartitioner(spec)
 
     compiler = backend.vela_compile
-    halves = nn.Sequential(nn.Linear(8, 8), Apply(lambda x: x.sort()[0]), nn.Linear(8, 64))
+    halves = nn.Sequential(nn.Linear(8, 8), Apply(lambda x: x.topk(8)[0]), nn.Linear(8, 64))
     built = build(lambda: halves, (1, 8))
     edge, cost = measure(*built, partitioner(), quantizer="int8", observers=[Watch()])
     (summary,) = tmp_path.rglob("*summary*.csv")
     last = float(next(csv.DictReader(summary.read_text().splitlines()))["cycles_total"])
     assert cost.delegates == 2
     assert cost.estimate > last
-    plain = lower(*built, partitioner(), quantizer="int8")
+    plain = lower_on_example(*built, partitioner(), quantizer="int8")
     assert edge.to_executorch().buffer == plain.to_executorch().buffer
 
 

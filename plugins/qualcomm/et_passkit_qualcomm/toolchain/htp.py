@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import inspect
 import re
@@ -25,6 +26,7 @@ from torch.fx import Node
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from et_passkit import Auditor, PasskitError, RuntimeSimulator, Seams, Toolchain
+from et_passkit.engine import Program
 from et_passkit_qualcomm import dialect, patches
 from et_passkit_qualcomm.toolchain import audit
 from et_passkit_qualcomm.toolchain.compile_specs import with_info_log
@@ -57,7 +59,8 @@ class Htp(Toolchain):
             self._soc(), htp, **{key: options[key] for key in named if key in options}
         )
         skipped = set(map(_operator, options.get("skip_operators", ())))
-        return QnnPartitioner(specs, skip_node_op_set=skipped)
+        # A buffer inside the delegate loses its first value, and in float its dtype.
+        return QnnPartitioner(specs, skip_node_op_set=skipped, skip_mutable_buffer=True)
 
     def quantizer(self) -> QnnQuantizer:
         quantizer = QnnQuantizer(soc_model=self._soc())
@@ -111,7 +114,7 @@ class Htp(Toolchain):
         **options: Any,
     ) -> EdgeProgramManager:
         (partitioner,), self._edges = partitioners, IntegerEdges()
-        specs = partitioner.compiler_specs_snapshot
+        specs, is_float = partitioner.compiler_specs_snapshot, not Program(program).is_quantized
         # The context's specs set up the compiler; only the partitioner's end up in the program.
         compiler = {self.method: with_info_log(specs) if measuring.get() else specs}
 
@@ -120,9 +123,16 @@ class Htp(Toolchain):
             return keeps(node) and not (is_skipped or is_float_among_quantized(node))
 
         keeping = patches.KEEPS_WHOLE.wrapped(stays_whole)
-        with _explained(), keeping, QnnManagerContext(compiler):
-            edge = super().lower(program, [*passes, self._edges], partitioners, **options)
+        try:
+            with _explained(), keeping, QnnManagerContext(compiler):
+                edge = super().lower(program, [*passes, self._edges], partitioners, **options)
+        except PasskitError as error:
+            if _REFUSED.search(str(error.__cause__)) and is_float:
+                self._require_half_precision()
+            raise
         self._edges.restore(edge.exported_program())
+        if is_float and not _is_delegated(edge):
+            self._require_half_precision()
         return edge
 
     def refusals(self, refused: Callable[[Node, str], None]) -> AbstractContextManager[Any]:
@@ -143,6 +153,19 @@ class Htp(Toolchain):
     def audit(self, auditor: Auditor) -> None:
         audit.show_passes(auditor)
 
+    def _require_half_precision(self) -> None:
+        """ExecuTorch's table of chips does not say, so the compiler is asked."""
+        model, inputs = torch.nn.Conv2d(2, 2, 1), (torch.ones(1, 2, 2, 2),)
+        half = utils.generate_htp_compiler_spec(use_fp16=True)
+        specs = utils.generate_qnn_executorch_compiler_spec(self._soc(), half)
+        # In a context of its own, where no seam is open and nobody listens for this lowering.
+        lower = utils.to_edge_transform_and_lower_to_qnn
+        if not _is_delegated(contextvars.Context().run(lower, model, inputs, specs)):
+            raise PasskitError(
+                f"The HTP of {self.context.chip} has no half precision, so all of a float model "
+                "would stay on the CPU. Quantize it, as with quantizer='int8'."
+            )
+
     def _soc(self) -> QcomChipset:
         if self.context.chip is None:
             raise PasskitError("Lowering for Qualcomm needs a chip, as in 'qualcomm:sm8650'.")
@@ -153,6 +176,10 @@ class Htp(Toolchain):
                 f"or choose one of {', '.join(known)}."
             )
         return QcomChipset[self.context.chip.upper()]
+
+
+def _is_delegated(edge: EdgeProgramManager) -> bool:
+    return bool(Program(edge.exported_program()).find({"executorch_call_delegate"}))
 
 
 def _operator(name: str) -> str:

@@ -12,7 +12,9 @@ from torchao.quantization.pt2e import MinMaxObserver
 
 from et_passkit.engine import arguments, op_name
 
-INT8: dict[str, Any] = {"quant_dtype": QuantDtype.use_8a8w, "is_conv_per_channel": True}
+# The backend's moving average stays near the first batch's range, and clips what later ones hold.
+_USUAL: dict[str, Any] = {"is_conv_per_channel": True, "act_observer": MinMaxObserver}
+INT8 = {"quant_dtype": QuantDtype.use_8a8w, **_USUAL}
 _LEFT_IN_FLOAT = "et_passkit_qualcomm.float"  # In the custom meta, which an export keeps.
 _DTYPES = {
     "a16w8": "use_16a8w",
@@ -65,11 +67,9 @@ def _has_stored_weight(node: Node) -> bool:
 def _config(preset: str, has_stored_weight: bool) -> ModuleQConfig:
     if preset == "int8":
         return ModuleQConfig(**INT8)
-    # The backend's moving average stays near the first batch's range, and clips later outliers.
     return ModuleQConfig(
         QuantDtype[_DTYPES[preset]],
-        is_conv_per_channel=True,
         is_linear_per_channel=has_stored_weight,
         is_embedding_per_channel=preset == "a16w8e8",
-        act_observer=MinMaxObserver,
+        **_USUAL,
     )

@@ -25,6 +25,8 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 
+from support import lower_on_example, seeded
+
 pytestmark = pytest.mark.main_version
 TARGET = "qualcomm:sm8650"
 
@@ -197,7 +199,7 @@ def test_a_dynamic_size_that_htp_refuses_is_explained():
 def test_the_quantizer_does_not_clip_the_callers_mask():
     parts = {"mask": lambda: torch.full((8, 8), -torch.inf).triu(1)}
     model, inputs = Case("", lambda m, x: (x + m.mask).softmax(-1), (1, 8, 8), parts=parts).build()
-    et_passkit.lower(model, inputs, TARGET, quantizer="int8")
+    lower_on_example(model, inputs, TARGET, quantizer="int8")
     assert torch.equal(model.mask, parts["mask"]())
 
 
@@ -212,7 +214,7 @@ def test_the_quantizer_does_not_clip_the_callers_mask():
 def test_the_audit_names_and_undoes_a_wrong_pass_of_the_backend(name, culprit, quantizer):
     plan = et_passkit.plan(TARGET, only=[], audit=True, on_failure="rollback")
     with pytest.warns(et_passkit.PasskitWarning, match=culprit):
-        et_passkit.lower(*build(*HANDWRITTEN[name]), plan, quantizer=quantizer, min_sqnr_db=30)
+        lower_on_example(*build(*HANDWRITTEN[name]), plan, quantizer=quantizer, min_sqnr_db=30)
     wrong = [r for r in plan.report.passes if r.verdict.status in ("failed", "rolled back")]
     assert {(r.name, r.verdict.status) for r in wrong} == {(culprit, "rolled back")}
     assert "HTP emulator" in plan.report.accuracy.ran_on
@@ -233,7 +235,7 @@ def test_a_loss_in_the_backend_is_bisected_and_replays(quantizer, tmp_path):
     built = build(lambda: Miscompiled("block_first_space_to_depth"), (1, 16, 16, 16))
     plan = et_passkit.plan(TARGET, only=[], reproducers=tmp_path)
     with pytest.raises(et_passkit.AccuracyError, match=r"in the backend, at zoo\.py:"):
-        et_passkit.lower(*built, plan, quantizer=quantizer, min_sqnr_db=20)
+        lower_on_example(*built, plan, quantizer=quantizer, min_sqnr_db=20)
     fault = plan.report.accuracy.backend_fault
     assert len(fault.operators) == 3 and "permute" in fault.operators
     with pytest.raises(et_passkit.AccuracyError, match="still computes"):
@@ -247,7 +249,7 @@ def test_a_pool_that_the_compiler_gets_wrong_is_found_among_quantized_layers():
 
     plan = et_passkit.plan(TARGET, only=[])
     with pytest.raises(et_passkit.AccuracyError, match="reproducers="):
-        et_passkit.lower(*build(make, (1, 3, 10, 10)), plan, quantizer="int8", min_sqnr_db=25)
+        lower_on_example(*build(make, (1, 3, 10, 10)), plan, quantizer="int8", min_sqnr_db=25)
     found = plan.report.accuracy
     assert found.lost_in == "backend" and found.stages["quantization"] > 30
     assert found.backend_fault.operators == ("avg_pool2d",)
@@ -290,7 +292,7 @@ def test_a_padding_mask_keeps_its_value_as_floats(quantizer):
 def test_integers_below_zero_are_converted_on_the_cpu_and_stock_gets_them_wrong():
     inputs = torch.randn(1, 6, 8), torch.tensor([[1, 5, 1, 3, 0, 0]])
     ours, stock = (
-        et_passkit.lower(
+        lower_on_example(
             SignedCast(), inputs, TARGET, quantizer="int8", validation=False, only=only
         )
         for only in (None, [])
@@ -303,4 +305,23 @@ def test_a_16_bit_tanh_after_a_product_needs_its_guard():
     model, inputs = nn.Sequential(nn.Linear(32, 32), nn.Tanh()), (torch.randn(1, 16, 32),)
     assert_whole_and_right(model, inputs, quantizer="a16w8")
     options = {"quantizer": "a16w8", "validation": False, "disable": ["qualcomm.guard_tanh"]}
-    assert sqnr_db(et_passkit.lower(model, inputs, TARGET, **options), model, inputs) < 10
+    assert sqnr_db(lower_on_example(model, inputs, TARGET, **options), model, inputs) < 10
+
+
+def test_the_order_of_batches_does_not_matter():
+    model, batches = seeded(lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()), (1, 3, 8, 8))
+    data = [(batches[0][0] / 10,), *batches[1:8]]
+    options = {"quantizer": "int8", "validation": batches[8:]}
+    dim_first, dim_last = (
+        et_passkit.measure(model, batches[0], TARGET, calibration=ordered, **options)[1].sqnr_db
+        for ordered in (data, data[::-1])
+    )
+    assert dim_first == dim_last > 30
+
+
+def test_float_is_refused_only_on_a_chip_without_half_precision():
+    with pytest.raises(et_passkit.PasskitError, match="sxr1230p has no half precision"):
+        et_passkit.lower(*case(lambda m, x: m.linear(x)), "qualcomm:sxr1230p")
+    skipping = {"target_options": {"skip_operators": "aten.sigmoid.default"}}
+    edge = et_passkit.lower(*case(lambda m, x: x.sigmoid()), TARGET, **skipping)
+    assert edge.report.cost.delegates == 0

@@ -11,6 +11,7 @@ from benchmarks.zoo import build
 from et_passkit import Context
 from et_passkit.engine import Program
 from et_passkit_qualcomm import declare_target
+from support import lower_on_example
 
 BACKEND = "executorch.backends.qualcomm"
 
@@ -62,7 +63,7 @@ def test_lower_says_how_to_get_an_sdk_and_starts_no_download(root, monkeypatch, 
 
     model, inputs = build(*HANDWRITTEN["erf_gelu"])
     with pytest.raises(et_passkit.PasskitError, match=r"Set QNN_SDK_ROOT.*onnxruntime-qnn"):
-        et_passkit.lower(model, inputs, "qualcomm:sm8650", quantizer="int8")
+        lower_on_example(model, inputs, "qualcomm:sm8650", quantizer="int8")
     plan = et_passkit.plan("qualcomm:sm8650")
     edge = plan.transform(to_edge(plan.pre_quant(torch.export.export(model, inputs))))
     assert Program(edge.exported_program()).find({"gelu"})

@@ -10,7 +10,6 @@ from et_passkit.engine import (
     Program,
     Rewrite,
     arguments,
-    float_weight,
     op_name,
     operand,
     shape,
@@ -21,7 +20,7 @@ from et_passkit.engine import (
 class GuardPrelu(Rewrite[Node]):
     """HTP spreads the slopes along the innermost axis, even if the channels are stored elsewhere.
 
-        prelu(x, w)  ->  relu(x) + relu(-x) * -w
+        prelu(x, w)  ->  prelu(x as a matrix with a column for each channel, w), shaped as x
 
     Channels are innermost in a matrix, and behind a 2-D or 3-D convolution.
     """
@@ -36,14 +35,11 @@ class GuardPrelu(Rewrite[Node]):
         has_channels_last = rank < 3 or (rank > 3 and op_name(source) == "convolution")
         return None if has_channels_last or value(operand(node, 1)).numel() == 1 else node
 
-    def check(self, node: Node, program: Program) -> None:
-        float_weight(arguments(node)["weight"], program)
-
     def replace(self, node: Node, edit: Editor) -> None:
-        x, weight = arguments(node).values()
-        slopes = -float_weight(weight, edit.program).view(-1, *[1] * (len(shape(x)) - 2))
-        edit.substitute(node, edit.emit(_prelu, x, edit.constant(slopes, "slopes", [weight])))
+        edit.substitute(node, edit.emit(_on_columns, *arguments(node).values()))
 
 
-def _prelu(x: Tensor, negated_slopes: Tensor) -> Tensor:
-    return x.relu() + (x * -1.0).relu() * negated_slopes
+def _on_columns(x: Tensor, slopes: Tensor) -> Tensor:
+    last = x.permute(0, *range(2, x.dim()), 1)
+    result = last.reshape(-1, x.shape[1]).prelu(slopes).reshape(last.shape)
+    return result.permute(0, x.dim() - 1, *range(1, x.dim() - 1))

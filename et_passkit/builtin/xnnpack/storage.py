@@ -1,0 +1,26 @@
+"""Which tensors XNNPACK stores channels-last."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from et_passkit.engine import is_tensor, op_name, shape, value
+
+# The operators whose results XNNPACK stores channels-last, and those before which it turns back.
+_CHANNELS_LAST = {"convolution", "upsample_bilinear2d", "mean", "amax", "max", "prelu"}
+_CHANNELS_LAST |= {"max_pool2d", "max_pool2d_with_indices", "avg_pool2d", "adaptive_avg_pool2d"}
+_ROW_MAJOR = {"view", "linear", "matmul", "unsqueeze", "squeeze"}
+
+
+def may_be_channels_last(start: Node) -> bool:
+    found, pending = {start}, [start]
+    while pending:
+        node = pending.pop()
+        if is_tensor(node) and (len(shape(node)) != 4 or op_name(node) in _ROW_MAJOR):
+            continue
+        is_input = node.op == "placeholder" and is_tensor(node)
+        if op_name(node) in _CHANNELS_LAST or (is_input and value(node).stride(-1) != 1):
+            return True
+        pending += set(node.all_input_nodes) - found
+        found.update(node.all_input_nodes)
+    return False
