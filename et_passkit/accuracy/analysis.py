@@ -21,7 +21,7 @@ from et_passkit.accuracy.simulation import RUNTIME, Simulator
 from et_passkit.accuracy.work import operations
 from et_passkit.data.calls import spread
 from et_passkit.engine.program import Program
-from et_passkit.quantization.unrounded import rounding_only_at
+from et_passkit.quantization.unrounded import unrounded
 from et_passkit.reporting.accuracy import Accuracy, LossStage
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification import outputs as figures
@@ -201,8 +201,7 @@ class Analysis:
 
         if stage == "quantization":
             assert snapshots.unfolded is not None
-            unrounded = Eager(snapshots.unfolded, rounding_only_at(snapshots.unfolded, ()))
-            prepared = self._run(unrounded, "the quantizer's float graph")
+            prepared = self._run(unrounded(snapshots.unfolded), "the quantizer's float graph")
             if not explains(rewritten, prepared):
                 return stage
             self.suspect = self._suspect(snapshots.rewritten, rewritten, prepared, True)

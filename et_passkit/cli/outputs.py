@@ -77,11 +77,12 @@ def _bundled(edge: Lowered, built: Any, unit: Unit) -> bytes:
         serialize_from_bundled_program_to_flatbuffer,
     )
 
+    from et_passkit.lowering.lowered import report_of
     from et_passkit.quantization.integer_io import as_codes, as_stored
 
     suites = []
     for name, method in unit.methods.items():
-        io = edge.report.methods.get(name, edge.report).io
+        io = report_of(edge, method).io
         assert io is not None
         inputs = method.inputs or []
         with et_passkit.simulator(edge, name) as simulator:

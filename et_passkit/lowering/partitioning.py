@@ -22,8 +22,8 @@ from et_passkit.lowering.leftovers import Refusals
 from et_passkit.lowering.request import Request
 from et_passkit.lowering.routes import Route
 from et_passkit.lowering.state import require_still_shared
-from et_passkit.lowering.toolchains import unwrapped
 from et_passkit.lowering.unit import Method, Unit
+from et_passkit.planning.targets import unwrapped
 from et_passkit.quantization.integer_io import IntegerEdges
 from et_passkit.running import stages
 from et_passkit.running.seams import seams_open

@@ -7,6 +7,7 @@ from typing import Any
 from et_passkit.contracts.spec import resolve
 from et_passkit.engine import internals
 from et_passkit.planning.schedule import Schedule
+from et_passkit.planning.targets import unwrapped
 from et_passkit.toolchain.base import Toolchain
 
 
@@ -21,10 +22,6 @@ def toolchain_for(schedule: Schedule, partitioner: Any) -> Toolchain:
     is_its_own = target.claims(unwrapped(partitioner)) or not target.partitioners
     is_usable = is_its_own and not target.missing()
     return toolchain_of(schedule) if is_usable else Toolchain(schedule.catalog.context)
-
-
-def unwrapped(partitioner: Any) -> Any:
-    return getattr(partitioner, "__wrapped__", partitioner)
 
 
 def as_pass_list(passes: Any) -> list[Any]:

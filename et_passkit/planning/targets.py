@@ -24,13 +24,17 @@ def find_target(target: str | Any, plugins: list[Plugin]) -> tuple[Context, Targ
     return context, declared
 
 
+def unwrapped(partitioner: Any) -> Any:
+    return getattr(partitioner, "__wrapped__", partitioner)
+
+
 def _read_name(text: str) -> Context:
     name, _, chip = text.partition(":")
     return Context(canonical(name), canonical(chip) or None)
 
 
 def _claim(partitioner: Any, plugins: list[Plugin]) -> Context:
-    partitioner = getattr(partitioner, "__wrapped__", partitioner)
+    partitioner = unwrapped(partitioner)
     if named := getattr(partitioner, "passkit_target", None):
         return replace(_read_name(named), partitioner=partitioner)
     kind = type(partitioner)

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from et_passkit.calibration.base import Calibration
 from et_passkit.contracts.errors import PasskitError
-from et_passkit.engine import Program, is_tensor
+from et_passkit.engine import Program, is_tensor, value
 from et_passkit.engine.provenance import locate
 from et_passkit.passes.attention_masks import HIDING, is_template_for
 from et_passkit.quantization.unrounded import unrounded
@@ -45,7 +45,7 @@ def pad_for(masks: Sequence[Node], program: Program, calibration: Calibration) -
 
 def _paddings(inputs: Sequence[Node]) -> Iterator[tuple[Node, Callable[[Tensor], Tensor]]]:
     for node, axis, filler in itertools.product(inputs, (-1, -2), _FILLERS):
-        if filler >= 0 or node.meta["val"].is_floating_point():
+        if filler >= 0 or value(node).is_floating_point():
             yield node, partial(_padded, axis, filler)
 
 
