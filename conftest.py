@@ -12,12 +12,12 @@ gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True, scope="module")
-def quick_export(request):
+def quick_unless_end_to_end(request):
     """Modules marked ``end_to_end`` run on torch as users have it."""
-    from benchmarks.quick_export import operators_listed_once
+    from benchmarks.quick_export import quick_export
 
     if request.node.get_closest_marker("end_to_end"):
         yield
     else:
-        with operators_listed_once():
+        with quick_export():
             yield

@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import replace
 
 import et_passkit
+from benchmarks.quick_export import quick_export
 from et_passkit.testing import Case
 from et_passkit.testing.case_checks import EXPORTS, check_case
 from et_passkit.testing.random_graphs import for_random_graphs
@@ -44,7 +45,8 @@ def main() -> int:
         if records and tally["graphs"] % 100 == 0:
             print(dict(tally), flush=True)
 
-    for_random_graphs(examine, options.graphs, options.seed, options.phrases)
+    with quick_export():
+        for_random_graphs(examine, options.graphs, options.seed, options.phrases)
     print(dict(tally), "Graphs on which each pass fired:", sep="\n")
     print(*(f"{count:6} {name}" for name, count in fired.most_common()), sep="\n")
     return bool(tally["findings"])

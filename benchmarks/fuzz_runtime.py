@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import et_passkit
-from benchmarks.quick_export import operators_listed_once
+from benchmarks.quick_export import quick_export
 from et_passkit.accuracy.isolation import ToolError, isolated
 from et_passkit.contracts.errors import describe
 from et_passkit.engine.internals import pytree
@@ -68,7 +68,7 @@ def main() -> int:
     cases: list[Case] = []
     for_random_graphs(cases.append, options.graphs, options.seed, 3)
     tally: Counter[str] = Counter()
-    with operators_listed_once():
+    with quick_export():
         et_passkit.measure(torch.nn.Linear(2, 2), torch.ones(1, 2), "xnnpack", quantizer="int8")
         for number, case in enumerate(cases):
             order, quantizer = ORDERS[number % len(ORDERS)], QUANTIZERS[number % len(QUANTIZERS)]

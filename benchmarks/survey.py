@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import nn
 
 import et_passkit
 from benchmarks.quantized import quantized
-from benchmarks.quick_export import operators_listed_once
+from benchmarks.quick_export import quick_export
 from et_passkit.accuracy import runtime
 from et_passkit.accuracy.execution import DELEGATE
 from et_passkit.accuracy.isolation import ToolError, Worker
@@ -89,11 +90,10 @@ class Survey:
         self.known = {(one.model, one.target, one.flow): one for one in stored}
 
     def run(self, targets: Sequence[str], flows: Sequence[Flow]) -> Iterator[Outcome]:
-        _warm_up()
-        for name in self._models:
-            for target in targets:
-                for flow in flows:
-                    yield self.known.get((name, target, flow)) or self._add(name, target, flow)
+        with quick_export():
+            _warm_up()
+            for name, target, flow in itertools.product(self._models, targets, flows):
+                yield self.known.get((name, target, flow)) or self._add(name, target, flow)
 
     def _add(self, name: str, target: str, flow: Flow) -> Outcome:
         self._worker = self._worker or Worker(self._measure, self._seconds)
@@ -131,7 +131,6 @@ class Survey:
 
 def _warm_up() -> None:
     """Workers are forks, so what is imported and cached here is not done again after a crash."""
-    operators_listed_once().__enter__()  # For as long as the process lasts.
     with silenced():
         model, inputs = nn.Linear(4, 4), (torch.ones(1, 4),)
         et_passkit.measure(model, inputs, TARGETS["u55"], quantizer="int8", validation=False)
