@@ -165,7 +165,7 @@ CONTIGUOUS_INSIDE = _pass(
     "contiguous_inside",
     "Store weights and inner values row-major, where a kernel needs that",
     "fold_batch_norm",
-    options={"spares": []},
+    options={"spares": [], "delegates_copies": False},
     scopes=["program"],
 )
 CALIBRATED = [

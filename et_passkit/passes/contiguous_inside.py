@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from et_passkit.engine import (
     Draft,
+    Editor,
     GraphPass,
     Program,
     is_pointwise,
@@ -34,9 +35,12 @@ class ContiguousInside(GraphPass):
     Attributes:
         spares: The operators, and perhaps ``pointwise``, that take channels-last activations. A
             graph in which no other reads one stays as it is.
+        delegates_copies: The backend takes a ``to`` that changes the order, unless that reads a
+            dequantize. Any other copy is a ``clone``, which stays on the CPU.
     """
 
     spares: Sequence[str] = ()
+    delegates_copies: bool = False
 
     def run(self, draft: Draft) -> None:
         program = draft.program
@@ -54,9 +58,7 @@ class ContiguousInside(GraphPass):
         for node in dict.fromkeys(filter(_is_strided, program.outputs())):
             if list(order := plain_order(value(node))) != sorted(order):  # Else the same bytes.
                 last = torch.channels_last if len(order) == 4 else torch.channels_last_3d
-                # XNNPACK takes a `to` into its delegate, and gets one behind a dequantize wrong.
-                copy = _cloned if op_name(node) == "dequantize" else _stored
-                output.replace_input_with(node, draft.editor(output).emit(copy, node, last))
+                output.replace_input_with(node, self._copy(draft.editor(output), node, last))
         for node in nodes:
             if node.op == "call_function":
                 if node.kwargs.get("dim_order"):
@@ -67,12 +69,16 @@ class ContiguousInside(GraphPass):
             elif _is_strided(node) and (readers := users(node)):
                 edit, weight = draft.editor(min(readers)), program.constant(node)
                 if weight is None:
-                    plain = edit.emit(_stored, node, torch.contiguous_format)
+                    plain = self._copy(edit, node, torch.contiguous_format)
                 else:
                     plain = edit.constant(_stored(weight, torch.contiguous_format), "rows", [node])
                 for reader in readers:
                     reader.replace_input_with(node, plain)
         draft.rewrites += 1
+
+    def _copy(self, edit: Editor, node: Node, order: torch.memory_format) -> Node:
+        is_delegated = self.delegates_copies and op_name(node) != "dequantize"
+        return edit.emit(_stored if is_delegated else _cloned, node, order)
 
     def _takes(self, user: Node, node: Node, program: Program) -> bool:
         if program.is_constant(node):

@@ -94,8 +94,11 @@ def with_tensors(program: Program, tensors: Mapping[str, torch.Tensor]) -> Progr
 
 def with_own_observers(observed: Program) -> Program:
     """Only a deep copy keeps the observers that several nodes share as one."""
-    weights = {id(tensor): tensor for tensor in tensors_of(observed).values()}
-    return Program(copy.deepcopy(observed.module, weights))
+    held = (item for module in observed.module.children() for item in vars(module).values())
+    # Qualcomm's observer of a `cat` holds nodes, whose fake tensors cannot be copied.
+    nodes = (item for item in pytree.tree_leaves(list(held)) if isinstance(item, Node))
+    kept = {id(item): item for item in (*tensors_of(observed).values(), *nodes)}
+    return Program(copy.deepcopy(observed.module, kept))
 
 
 def _set_copies(program: Program, tensors: Mapping[str, torch.Tensor]) -> None:

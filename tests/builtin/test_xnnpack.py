@@ -123,6 +123,33 @@ def test_a_softmax_is_guarded_at_any_size():
     assert edge.report.accuracy.sqnr_db > 100
 
 
+def one_channel_filled(m, x):
+    y = m.a(x)
+    y.detach()[:, 0] = 2
+    return y
+
+
+def one_column_raised(m, x):
+    y = m.a(x)
+    y.transpose(2, 3)[..., 0].add_(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("guard", "forward"),
+    [
+        ("xnnpack.split_dequantize", one_channel_filled),
+        ("xnnpack.guard_movements", one_column_raised),
+        ("xnnpack.guard_movements", lambda m, x: functional.pad(m.a(x), (1, 0))),
+    ],
+)
+def test_in_int8_it_runs_only_with_its_guard(guard, forward):
+    model, options = case("", forward), {"quantizer": "int8"}
+    assert shipped(model.build(), **options)[0] > 30
+    with pytest.raises(RuntimeError, match=r"Failed to load|execute\(\) failed"):
+        shipped(model.build(), **options, disable=[guard])
+
+
 def beside_a_linear_layer(m, x):
     y = m.a(x).relu()
     return m.b(y) + m.c(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)

@@ -32,6 +32,19 @@ def test_a_dynamic_preset_needs_no_data_and_learns_nothing_from_a_dummy():
 
 
 @pytest.mark.parametrize("target", ["xnnpack", U55])
+def test_the_order_of_batches_does_not_decide_the_accuracy(target):
+    """The vendors' histograms are binned again as their range grows, which moves a scale a bit."""
+    model, batches = seeded(lambda: nn.Conv2d(3, 8, 3), (1, 3, 16, 16))
+    data = [(x * 1.3**k,) for k, (x,) in enumerate(batches[:8])]
+    options = {"quantizer": "int8", "validation": [(4 * x,) for (x,) in batches[8:]]}
+    rising, falling = (
+        et_passkit.measure(model, data[0], target, calibration=ordered, **options)[1].sqnr_db
+        for ordered in (data, data[::-1])
+    )
+    assert rising > 30 and rising == pytest.approx(falling, abs=0.5)
+
+
+@pytest.mark.parametrize("target", ["xnnpack", U55])
 def test_a_program_that_does_not_load_is_refused(target):
     case = Case("", lambda m, x: m.a(x).sort()[0], (4, 8), parts={"a": lambda: nn.Linear(8, 8)})
     with pytest.raises(AccuracyError, match=r"does not load.*validation=False"):

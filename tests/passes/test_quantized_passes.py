@@ -188,6 +188,11 @@ CASES = [
     ),
     ("qualcomm.guard_prelu", HTP, between(lambda y: y.tanh().prelu(torch.linspace(-0.3, 0.7, 12)))),
     ("qualcomm.guard_clamp", HTP, between(lambda y: y.clamp(0.1, 2))),
+    (
+        "qualcomm.guard_joined_clamp",
+        HTP,
+        between(lambda y: torch.cat([functional.relu6(y), y], 2)),
+    ),
     ("qualcomm.guard_pad", HTP, between(lambda y: torch.nn.functional.pad(y, (1, -1), value=-4))),
     ("qualcomm.guard_cumsum", HTP, between(lambda y: y.cumsum(-1))),
     ("qualcomm.guard_casts", HTP, between(lambda y: (y * 8).int().float())),

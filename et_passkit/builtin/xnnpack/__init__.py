@@ -29,6 +29,19 @@ SPLIT_DYNAMIC_SCALES = PassSpec(
     summary="Quantize an image for each layer alone, under a dynamic preset",
     scopes=["program"],
 )
+GUARD_MOVEMENTS = PassSpec(
+    "xnnpack.guard_movements",
+    "et_passkit.builtin.xnnpack.guard_movements:GuardMovements",
+    summary="Change a scale after a reshape, a slice or a padding, and not in it",
+    after=["core.contiguous_inside", "core.remove_redundant_ops"],
+    scopes=["program"],
+)
+SPLIT_DEQUANTIZE = PassSpec(
+    "xnnpack.split_dequantize",
+    "et_passkit.builtin.xnnpack.split_dequantize:SplitDequantize",
+    summary="Dequantize an image for each reader alone",
+    scopes=["delegate"],
+)
 _CHANNELS_LAST = "convolution avg_pool2d max_pool2d pad quantize dequantize pointwise".split()
 
 
@@ -49,7 +62,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
     return {
         # XNNPACK folds batch norm itself, but crashes on a grouped transposed convolution.
         "core.fold_batch_norm": {},
-        "core.contiguous_inside": {"spares": _CHANNELS_LAST},
+        "core.contiguous_inside": {"spares": _CHANNELS_LAST, "delegates_copies": True},
         # XNNPACK resizes by the ratio of the sizes, not by the factor that was given.
         "core.split_resizes": {"when": ["linear 2d inexact !aligned"]},
         "core.respell_operators": {"when": ["prelu !4d"]},
@@ -68,7 +81,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    return [FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES]
+    return [FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES, GUARD_MOVEMENTS, SPLIT_DEQUANTIZE]
 
 
 @hookimpl

@@ -25,7 +25,9 @@ _FILLERS = (0, 1, -1e4)  # Flags, token ids, lengths, and masks that are added a
 def pad_for(masks: Sequence[Node], program: Program, calibration: Calibration) -> bool:
     """Have the observers also see inputs with which these masks hide. False if none has inputs."""
     waiting = {mask: found for mask in masks if (found := _inputs_of(mask))}
-    is_needed, example = bool(waiting), calibration.batches()[0]
+    if not waiting:
+        return False
+    example = calibration.batches()[0]
     while waiting:
         mask, inputs = next(iter(waiting.items()))
         for node, pad in _paddings(inputs):
@@ -40,7 +42,7 @@ def pad_for(masks: Sequence[Node], program: Program, calibration: Calibration) -
                 f"the attention mask at {locate(mask) or mask.name} hides nothing in the "
                 "calibration data, so it could hide nothing later. Add a batch with padding"
             )
-    return is_needed
+    return True
 
 
 def _paddings(inputs: Sequence[Node]) -> Iterator[tuple[Node, Callable[[Tensor], Tensor]]]:

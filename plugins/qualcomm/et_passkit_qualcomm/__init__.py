@@ -97,6 +97,11 @@ GUARD_PRELU = _pass(
     "guard_prelu", "Spell out a PReLU whose slopes HTP would misplace", assumes_finite=True
 )
 GUARD_CLAMP = _pass("guard_clamp", "Keep the limit of a clamp whose range leaves out zero")
+GUARD_JOINED_CLAMP = _pass(
+    "guard_joined_clamp",
+    "Keep the limits of a clamp whose scale a cat widens",
+    *(GUARD_CLAMP, "core.respell_operators", "core.functionalize_views"),
+)
 GUARD_PAD = _pass("guard_pad", "Restate a padding that crops, or whose fill HTP would clip")
 GUARD_CUMSUM = _pass("guard_cumsum", "Write a running sum as a linear layer", assumes_finite=True)
 GUARD_INTEGER_CASTS = _pass(
@@ -165,6 +170,8 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
         "core.remove_redundant_ops": {"backend_chooses_layout": True},
         # The backend's own fold crashes on a bias that is computed from weights.
         "core.fold_batch_norm": {},
+        # The backend reads and writes a channels-last tensor as if it were row-major.
+        "core.contiguous_inside": {},
         **legal.PASSES,
     }
 
@@ -175,7 +182,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
         *(PIXEL_UNSHUFFLE, SPACE_TO_DEPTH, DEPTH_TO_SPACE, CHANNEL_SHUFFLE, PERMUTE_RANK),
         *(GELU, LAYER_NORM, GUARD_RMS_NORM, GUARD_CASTS, GUARD_HADAMARD, GUARD_MAX_POOL),
         *(GUARD_FLAT_PLANES, GUARD_INDEX_PUT, GUARD_PRELU, GUARD_CLAMP, GUARD_PAD, GUARD_CUMSUM),
-        GUARD_TANH,
+        *(GUARD_JOINED_CLAMP, GUARD_TANH),
     ]
 
 

@@ -42,4 +42,10 @@ IS_SUPPORTED = Internal(
     parameters="self _ node",
     within=f"{_QNN}.partition.qnn_partitioner:QnnPartitioner.partition",
 )
+DROPS_COPY = Internal(
+    f"{_QNN}._passes.remove_redundancy:RemoveRedundancy._default_condition",
+    "A channels-last input or output needs its copy, and the backend drops every clone",
+    parameters="self",
+    may_be_idle=True,
+)
 OPERATORS = Internal("executorch.exir.dialects._ops:ops", "Edge operators have no public name")

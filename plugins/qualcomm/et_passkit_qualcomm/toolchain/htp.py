@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +25,10 @@ from torch.fx import Node
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from et_passkit import Auditor, PasskitError, RuntimeSimulator, Seams, Toolchain
-from et_passkit.engine import Program
+from et_passkit.engine import Program, op_name, operand, value
 from et_passkit_qualcomm import dialect, patches
 from et_passkit_qualcomm.toolchain import audit
+from et_passkit_qualcomm.toolchain.binding import Rebind, bound_to
 from et_passkit_qualcomm.toolchain.compile_specs import with_info_log
 from et_passkit_qualcomm.toolchain.integer_edges import IntegerEdges
 from et_passkit_qualcomm.toolchain.presets import INT8, MixedQuantizer, is_float_among_quantized
@@ -78,7 +78,8 @@ class Htp(Toolchain):
         """On an AMD host the backend turns mkldnn off, which would slow every later model."""
         enabled = torch.backends.mkldnn.enabled
         try:
-            yield
+            with patches.DROPS_COPY.wrapped(_unless_at_a_port):
+                yield
         finally:
             if torch.backends.mkldnn.enabled != enabled:
                 torch.backends.mkldnn.enabled = enabled
@@ -97,14 +98,14 @@ class Htp(Toolchain):
         self, program: ExportedProgram, partitioner: Any, supplied: Sequence[Any]
     ) -> list[Any]:
         if any(map(self.is_backend_pass, supplied)):
-            return [_bound_to(program, graph_pass) for graph_pass in supplied]
+            return [bound_to(program, graph_pass) for graph_pass in supplied]
         own = _manager_for(partitioner.backend)().get_to_edge_transform_passes(
             program,
             compiler_specs=partitioner.compiler_specs_snapshot,
             skip_node_id_set=partitioner.skip_node_id_set,
             skip_node_op_set=partitioner.skip_node_op_set,
         )
-        return [*supplied, *own, *filter(None, [self._edges])]
+        return [*supplied, Rebind(own), *own, *filter(None, [self._edges])]
 
     def lower(
         self,
@@ -178,6 +179,15 @@ class Htp(Toolchain):
         return QcomChipset[self.context.chip.upper()]
 
 
+def _unless_at_a_port(drops: Callable[..., bool], graph_pass: Any, node: Node) -> bool:
+    """HTP reads and writes rows, so the CPU must turn a channels-last input or output around."""
+    if op_name(node) == "clone" and value(node).stride() != value(operand(node)).stride():
+        is_input = operand(node).op == "placeholder" and not value(operand(node)).is_contiguous()
+        if is_input or not value(node).is_contiguous():
+            return False
+    return drops(graph_pass, node)
+
+
 def _is_delegated(edge: EdgeProgramManager) -> bool:
     return bool(Program(edge.exported_program()).find({"executorch_call_delegate"}))
 
@@ -191,25 +201,6 @@ def _operator(name: str) -> str:
         f"skip_operators has {name!r}, which is no operator. Give its overload too, as in "
         "aten.add.Tensor or aten.linear.default."
     )
-
-
-def _bound_to(program: ExportedProgram, graph_pass: Any) -> Any:
-    """The backend's passes look weights up in the program that they were built with.
-
-    A user builds them before our passes have added theirs.
-    """
-    if isinstance(graph_pass, PassManager):
-        manager = copy.copy(graph_pass)
-        manager.passes = [_bound_to(program, part) for part in graph_pass.passes]
-        return manager
-    graph_pass = inspect.unwrap(graph_pass)
-    stale = [
-        k for k, v in getattr(graph_pass, "__dict__", {}).items() if isinstance(v, ExportedProgram)
-    ]
-    if stale:
-        graph_pass = copy.copy(graph_pass)
-        vars(graph_pass).update(dict.fromkeys(stale, program))
-    return graph_pass
 
 
 @contextmanager

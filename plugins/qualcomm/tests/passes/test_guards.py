@@ -194,6 +194,21 @@ def test_a_clamp_away_from_zero_gets_an_operator_for_that_limit(forward, fires):
 
 
 @pytest.mark.parametrize(
+    ("forward", "fires"),
+    [
+        (lambda m, x: torch.cat([x.clamp(0, 6), x]), True),
+        (lambda m, x: torch.cat([x.clamp(max=1).flip(0), x]), True),
+        (lambda m, x: torch.cat([x.sin().clamp_(0, 0.5), x.clamp(0, 6)]), True),
+        (lambda m, x: torch.cat([x.clamp(0, 6).flip(0), x.sin().clamp(0, 6)]), False),
+        (lambda m, x: torch.cat([x.clamp(min=0), x]), False),
+        (lambda m, x: torch.cat([x.clamp(0, 6).sin(), x]), False),
+    ],
+)
+def test_a_clamp_that_is_joined_to_other_values_gets_a_scale_of_its_own(forward, fires):
+    assert_pass("qualcomm.guard_joined_clamp", *Case("", forward).build(), fires=fires)
+
+
+@pytest.mark.parametrize(
     ("sides", "fill", "fires"),
     [
         ((-1, -2), 0, True),

@@ -308,6 +308,43 @@ def test_a_16_bit_tanh_after_a_product_needs_its_guard():
     assert sqnr_db(lower_on_example(model, inputs, TARGET, **options), model, inputs) < 10
 
 
+def joined(clamp):
+    """The values stay below 6, so the scale of the `cat` ends before that limit."""
+    return Case(
+        "",
+        lambda m, x: torch.cat([clamp(m.a(x)), x], 1),
+        lambda: torch.randn(1, 4, 6, 6),
+        parts={"a": lambda: nn.Conv2d(4, 4, 1)},
+    ).build()
+
+
+def test_a_clamp_keeps_its_limits_on_the_scale_of_a_cat():
+    model, inputs = joined(nn.ReLU6())
+    assert_whole_and_right(model, inputs, quantizer="int8")
+    assert_whole_and_right(*joined(lambda y: y.clamp(max=0.2).flip(2)), quantizer="int8")
+    options = {"quantizer": "int8", "validation": False, "disable": ["qualcomm.guard_joined_clamp"]}
+    assert sqnr_db(lower_on_example(model, inputs, TARGET, **options), model, inputs) < 15
+
+
+def test_a_cat_gets_its_headroom_in_sixteen_bits():
+    edge = lower_on_example(*joined(torch.relu), TARGET, quantizer="a16w8")
+    (record,) = (record for record in edge.report.passes if record.name == "core.leave_headroom")
+    assert record.changed and edge.report.accuracy.sqnr_db > 40
+
+
+@pytest.mark.parametrize(
+    ("weights", "image", "quantizer"),
+    [(torch.channels_last, torch.contiguous_format, "int8"), (None, torch.channels_last, None)],
+)
+def test_channels_last_keeps_its_order_at_the_ports(weights, image, quantizer):
+    model = nn.Conv2d(3, 4, 3).eval().to(memory_format=weights or torch.contiguous_format)
+    inputs = (torch.randn(1, 3, 6, 5).to(memory_format=image),)
+    report = lower_on_example(model, inputs, TARGET, quantizer=quantizer).report
+    assert report.accuracy.sqnr_db > 30 and report.cost.delegates == 1
+    assert {remark.operator for remark in report.on_cpu} == {"_clone_dim_order"}
+    assert report.io.inputs[0].dim_order == inputs[0].dim_order()
+
+
 def test_the_order_of_batches_does_not_matter():
     model, batches = seeded(lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()), (1, 3, 8, 8))
     data = [(batches[0][0] / 10,), *batches[1:8]]

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.engine import Editor, Program, Rewrite, arguments, operand, require, value
+from et_passkit.engine import Editor, Program, Rewrite, arguments, op_name, operand, require, value
 
 Limits = tuple[Node, float, float]
+CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "relu6")
 
 
 class GuardClamp(Rewrite[Limits]):
@@ -19,14 +20,11 @@ class GuardClamp(Rewrite[Limits]):
     clamp(x, 0.5, 2)  ->  maximum(clamp(x, 0, 2), 0.5)
     """
 
-    anchors = ("clamp", "clamp_min", "clamp_max", "hardtanh")
+    anchors = CLAMPS
     verb = "guarded"
 
     def match(self, node: Node, program: Program) -> Limits | None:
-        if len(node.all_input_nodes) > 1 or not value(node).is_floating_point():
-            return None
-        given = {name[:3]: limit for name, limit in arguments(node).items() if limit is not None}
-        low, high = given.get("min", -math.inf), given.get("max", math.inf)
+        low, high = limits_of(node) or (0, 0)
         return (node, low, high) if 0 < low <= high or low <= high < 0 else None
 
     def check(self, limits: Limits, program: Program) -> None:
@@ -43,3 +41,14 @@ class GuardClamp(Rewrite[Limits]):
             return (x if low == -math.inf else x.clamp(low, 0)).minimum(nearest)
 
         edit.substitute(node, edit.emit(clamped, operand(node)))
+
+
+def limits_of(node: Node) -> tuple[float, float] | None:
+    """Of a clamp of floats between two numbers."""
+    is_clamp = op_name(node) in CLAMPS and len(node.all_input_nodes) == 1
+    if not (is_clamp and value(node).is_floating_point()):
+        return None
+    if op_name(node) == "relu6":
+        return 0, 6
+    given = {name[:3]: limit for name, limit in arguments(node).items() if limit is not None}
+    return given.get("min", -math.inf), given.get("max", math.inf)
