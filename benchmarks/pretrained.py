@@ -119,6 +119,8 @@ def minilm(layers: int) -> Task:
     )
     sentences = {" ".join(part.split()) for text in topics.values() for part in text.split(". ")}
     prose = [s for s in sentences if 40 < len(s) < 160 and s.replace(" ", "").isalpha()]
+    if len(prose) < CALIBRATION + VALIDATION + 24:
+        raise SystemExit("This Python's manual has too few plain sentences. Use Python 3.11.7.")
     tokenize = partial(
         transformers.AutoTokenizer.from_pretrained(name),
         **{"padding": "max_length", "truncation": True, "max_length": _TOKENS},

@@ -45,6 +45,7 @@ def resized(factor):
 WHOLE = [
     case("softmax along the width", lambda m, x: m.a(x).softmax(-1)),
     case("softmax behind a pool", lambda m, x: functional.max_pool2d(x, 2).relu().softmax(3)),
+    case("softmax behind a norm", lambda m, x: m.a(x).softmax(3), a=lambda: nn.BatchNorm2d(3)),
     case("resize by a fraction", resized(1.5), (1, 3, 11, 11)),
     case("resize down", resized((0.5, 0.7)), (2, 3, 11, 9)),
     case("photograph", lambda m, x: m.a(x), lambda: torch.randn(12, 10, 3).permute(2, 0, 1)[None]),

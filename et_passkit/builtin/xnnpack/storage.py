@@ -9,6 +9,7 @@ from et_passkit.engine import is_tensor, op_name, shape, value
 # The operators whose results XNNPACK stores channels-last, and those before which it turns back.
 _CHANNELS_LAST = {"convolution", "upsample_bilinear2d", "mean", "amax", "max", "prelu"}
 _CHANNELS_LAST |= {"max_pool2d", "max_pool2d_with_indices", "avg_pool2d", "adaptive_avg_pool2d"}
+_CHANNELS_LAST |= {"batch_norm"}  # One that is not folded becomes a depthwise convolution.
 _ROW_MAJOR = {"view", "linear", "matmul", "unsqueeze", "squeeze"}
 
 

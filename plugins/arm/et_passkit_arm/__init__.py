@@ -66,8 +66,15 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
+    guard = PassSpec(
+        "arm.guard_joined_relu",
+        "et_passkit_arm.passes.edge.guard_joined_relu:GuardJoinedRelu",
+        after=["core.remove_redundant_ops"],
+        summary="Keep a ReLU whose result shares its scale with other values",
+        scopes=["program"],
+    )
     if _is_cortex_m(context):
-        return []
+        return [guard]
     return [
         PassSpec(
             "arm.sum_keepdim",
@@ -83,13 +90,7 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             default=not _is_other_tosa_backend(context),
             scopes=["program"],
         ),
-        PassSpec(
-            "arm.guard_joined_relu",
-            "et_passkit_arm.passes.edge.guard_joined_relu:GuardJoinedRelu",
-            after=["core.remove_redundant_ops"],
-            summary="Keep a ReLU whose result shares its scale with other values",
-            scopes=["program"],
-        ),
+        guard,
         *rules.tosa_passes(context),
     ]
 

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import et_passkit
-from support import seeded
+from et_passkit.testing import Case
+from support import lower_on_example, seeded
 
 pytestmark = pytest.mark.main_version
 
@@ -27,3 +28,13 @@ def test_a_convolution_gets_its_kernel_and_is_simulated(make, order):
     edge.to_executorch()
     assert edge.report.io.inputs[0].dim_order == example[0].dim_order()
     assert any("quantized" in name and "conv2d" in name for name in edge.report.firmware.kernels)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+def test_an_activation_may_be_joined_to_signed_values(activation):
+    parts = {"a": lambda: nn.Sequential(nn.Conv2d(4, 4, 1), activation())}
+    case = Case("", lambda m, x: torch.cat([m.a(x), x], 1), (1, 4, 6, 6), parts=parts)
+    edge = lower_on_example(*case.build(), "arm:cortex-m55", quantizer="int8")
+    edge.to_executorch()
+    assert edge.report.accuracy.sqnr_db > 30
+    assert any("quantized_conv2d" in name for name in edge.report.firmware.kernels)
