@@ -19,12 +19,12 @@ from et_passkit.engine import (
     users,
     value,
 )
-from et_passkit_qualcomm.passes.pre_quant.guard_clamp import CLAMPS, limits_of
+from et_passkit_qualcomm.passes.pre_quant.guard_clamp import CLAMPS, Limits, limits_of
 
 _KEEPING_THE_SCALE = MOVEMENTS - {"cat", "stack"} | {"max_pool2d"}
 
 
-class GuardJoinedClamp(Rewrite[Node]):
+class GuardJoinedClamp(Rewrite[Limits]):
     """HTP drops a clamp if its scale ends at one of its limits. A `cat` may widen the other end.
 
         cat([relu6(y), x])  ->  cat([maximum(relu6(y), 0), x])
@@ -35,20 +35,22 @@ class GuardJoinedClamp(Rewrite[Node]):
     anchors = CLAMPS
     verb = "guarded"
 
-    def match(self, node: Node, program: Program) -> Node | None:
-        if (limits := limits_of(node)) in (None, (0, math.inf), (-math.inf, math.inf)):
+    def match(self, node: Node, program: Program) -> Limits | None:
+        limits = limits_of(node)
+        if limits is None or limits in ((0, math.inf), (-math.inf, math.inf)):
             return None
         peers = (peer for cat in _cats_after(node) for peer in cat.all_input_nodes)
-        return node if any(limits_of(_source(peer)) != limits for peer in peers) else None
+        is_widened = any(limits_of(_source(peer)) != limits for peer in peers)
+        return (node, *limits) if is_widened else None
 
-    def check(self, node: Node, program: Program) -> None:
-        require(not any(map(program.is_written, users(node))), "its result is changed in place")
+    def check(self, limits: Limits, program: Program) -> None:
+        require(not program.is_written(limits[0]), "its result is changed in place")
 
-    def replace(self, node: Node, edit: Editor) -> None:
-        low, high = limits_of(node) or ()
-        again = Tensor.maximum if low > -math.inf else Tensor.minimum
-        limit = torch.full([1] * value(node).dim(), low if low > -math.inf else high)
-        limit, readers = limit.to(value(node).dtype), users(node)
+    def replace(self, limits: Limits, edit: Editor) -> None:
+        node, low, high = limits
+        again, end = (Tensor.maximum, low) if low > -math.inf else (Tensor.minimum, high)
+        limit = torch.full([1] * value(node).dim(), end, dtype=value(node).dtype)
+        readers = users(node)
         result = edit.before(node.next).emit(lambda x: again(x, limit), node)
         for reader in readers:
             reader.replace_input_with(node, result)
