@@ -30,7 +30,13 @@ def same_tensor(first: Any, second: Any) -> bool:
         return False
     if internals.share_memory(first, second):
         return True
-    return torch.equal(*(t.detach().flatten().view(torch.uint8) for t in (first, second)))
+    return torch.equal(_bytes_of(first), _bytes_of(second))
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    row = tensor.detach().flatten()  # This may keep a step, even for one element.
+    dense = row if row.stride() == (1,) else row.clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8)
 
 
 def same_program(first: Program, second: Program) -> bool:
