@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from et_passkit.accuracy import runtime
 from et_passkit.accuracy.isolation import CAN_FORK
+from et_passkit.accuracy.views import with_views_that_fit
 from et_passkit.engine import forks
 from et_passkit.engine.internals import pytree, unchecked_manager
 from et_passkit.engine.ops import is_tensor, op_name, operand, value
@@ -62,11 +63,11 @@ def on_runtime(method: LoweredMethod, in_fork: bool = False) -> Function:
 def plain_method(program: ExportedProgram, name: str = "forward") -> LoweredMethod:
     """With no vendor's steps in its serialisation. A backend may run under no other ``name``."""
 
-    def serialise() -> ExecutorchProgramManager:
-        edge = unchecked_manager({name: forks.runnable_copy(program)})
-        return edge.to_executorch(ExecutorchBackendConfig([InitializedMutableBufferPass([""])]))
+    def serialise(config: ExecutorchBackendConfig) -> ExecutorchProgramManager:
+        return unchecked_manager({name: forks.runnable_copy(program)}).to_executorch(config)
 
-    return LoweredMethod(name, program, serialise)
+    config = ExecutorchBackendConfig([InitializedMutableBufferPass([""])])
+    return LoweredMethod(name, program, lambda: with_views_that_fit(serialise, config))
 
 
 class Execution:

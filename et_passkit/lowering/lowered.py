@@ -16,6 +16,7 @@ from executorch.exir import (
 
 from et_passkit.accuracy.execution import delegates_of
 from et_passkit.accuracy.simulation import Simulator
+from et_passkit.accuracy.views import with_views_that_fit
 from et_passkit.contracts.spec import CORE, Context
 from et_passkit.engine import forks, internals
 from et_passkit.engine.internals import pytree
@@ -71,10 +72,9 @@ class Lowered(EdgeProgramManager):
         This object stays as it was.
         """
         routes, programs = self._history.routes, internals.programs_of(self)
-        copies = {name: forks.runnable_copy(program) for name, program in programs.items()}
         first = next(iter(routes.values()))
         shared = {name: method.shared for name, method in self._history.unit.methods.items()}
-        built = _serialised(internals.manager_like(self, copies), first, config, shared)
+        built = _serialised(self, first, config, shared)
         for name, method in self._history.unit.methods.items():
             report_of(self, method).io = io_of(programs[name], method.codes)
         plans = built.executorch_program.execution_plan
@@ -107,8 +107,8 @@ def lowered_method(edge: EdgeProgramManager, method: Method, route: Route) -> Lo
     program = edge.exported_program(method.name)
 
     def serialise() -> ExecutorchProgramManager:
-        alone = {method.name: forks.runnable_copy(program)}
-        return _serialised(internals.unchecked_manager(alone, None, edge.compile_config), route)
+        alone = internals.unchecked_manager({method.name: program}, None, edge.compile_config)
+        return _serialised(alone, route)
 
     inputs = pytree.tree_leaves(method.batches[0])
     inputs = as_codes(inputs, io_of(program, method.codes).inputs) if method.codes else inputs
@@ -124,14 +124,20 @@ def simulator_of(lowered: Lowered, name: str, skipped: str = "") -> Simulator:
 
 
 def _serialised(
-    private: EdgeProgramManager,
+    edge: EdgeProgramManager,
     route: Route,
     config: ExecutorchBackendConfig | None = None,
     shared: Mapping[str, Mapping[str, str]] | None = None,
 ) -> ExecutorchProgramManager:
-    programs = internals.programs_of(private)
-    config = state.arranged(programs, shared or {}, config or ExecutorchBackendConfig())
     is_stock = route.request.is_drop_in
     toolchain = Toolchain(Context(CORE)) if is_stock else route.vendors[0].toolchain
-    with torch.no_grad():  # Else ExecuTorch cannot write a result of trained weights to a buffer.
+
+    def serialise(config: ExecutorchBackendConfig) -> ExecutorchProgramManager:
+        programs = internals.programs_of(edge)
+        copies = {name: forks.runnable_copy(program) for name, program in programs.items()}
+        private = internals.manager_like(edge, copies)
+        config = state.arranged(internals.programs_of(private), shared or {}, config)
         return toolchain.to_executorch(private, config)
+
+    with torch.no_grad():  # Else ExecuTorch cannot write a result of trained weights to a buffer.
+        return with_views_that_fit(serialise, config or ExecutorchBackendConfig())

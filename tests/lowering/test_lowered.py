@@ -68,6 +68,19 @@ def test_a_config_is_obeyed_and_the_state_still_ships():
     assert program.load_method("forward").execute([x])[0].unique().tolist() == [12]
 
 
+class Pairs(nn.Module):
+    def forward(self, x):
+        return x.reshape(2, x.shape[1] // 2, 2, 8).amax(2)
+
+
+def test_a_view_whose_bound_is_above_its_base_s_still_loads():
+    sizes = ({1: torch.export.Dim.AUTO(max=32)},)
+    edge = et_passkit.lower(Pairs(), (torch.randn(2, 16, 8),), "xnnpack", dynamic_shapes=sizes)
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    for x in (torch.randn(2, 6, 8), torch.randn(2, 32, 8)):
+        assert torch.equal(program.load_method("forward").execute([x])[0], Pairs()(x))
+
+
 @needs_qnn
 @pytest.mark.main_version
 def test_the_drop_in_keeps_each_method_s_name_in_its_delegates():
