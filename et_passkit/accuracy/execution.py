@@ -26,6 +26,7 @@ from et_passkit.engine.ops import is_tensor, op_name, operand, value
 from et_passkit.engine.program import Program
 from et_passkit.running.subgraph import extract_subgraph
 from et_passkit.toolchain.parts import DelegateSimulator, LoweredMethod
+from et_passkit.toolchain.ranges import ranges_kept
 from et_passkit.verification.evaluator import Budget, Evaluator, Semantics
 from et_passkit.verification.samples import stored_as
 
@@ -64,7 +65,8 @@ def plain_method(program: ExportedProgram, name: str = "forward") -> LoweredMeth
     """With no vendor's steps in its serialisation. A backend may run under no other ``name``."""
 
     def serialise(config: ExecutorchBackendConfig) -> ExecutorchProgramManager:
-        return unchecked_manager({name: forks.runnable_copy(program)}).to_executorch(config)
+        with ranges_kept(program):
+            return unchecked_manager({name: forks.runnable_copy(program)}).to_executorch(config)
 
     config = ExecutorchBackendConfig([InitializedMutableBufferPass([""])])
     return LoweredMethod(name, program, lambda: with_views_that_fit(serialise, config))

@@ -26,6 +26,7 @@ from et_passkit.reporting.progress import Progress, reporter
 from et_passkit.reporting.records import Cost
 from et_passkit.reporting.tables import format_table
 from et_passkit.search.loop import Goal, Search, Tried
+from et_passkit.toolchain.ranges import ranges_kept
 from et_passkit.verification.outputs import chance_db
 
 Passes = frozenset[str]
@@ -215,6 +216,7 @@ def _fired(candidate: Plan, program: ExportedProgram) -> frozenset[str]:
     tunable = [step for step in candidate.steps if step.spec.tunable and not step.depth]
     program = candidate.pre_quant(program)
     if any(step.stage != "pre_quant" for step in tunable):
-        candidate.transform(to_edge(program))
+        with ranges_kept(program):
+            candidate.transform(to_edge(program))
     changed = {record.name for record in candidate.report.passes if record.changed}
     return frozenset(changed.intersection(step.name for step in tunable))

@@ -101,11 +101,14 @@ def fill_missing(program: Program) -> None:
             node.meta["val"] = infer(node, mode)
 
 
-def limits_of(size: Any, program: Program) -> tuple[int, int | None]:
-    """The least and the most that a size can be. The most is None if it has no bound."""
+def limits_of(size: Any, program: Program | None = None) -> tuple[int, int | None]:
+    """The least and the most that a size can be, as ``program`` states it or else as traced.
+
+    The most is None if it has no bound.
+    """
     if is_static(size):
         return int(expression(size)), int(expression(size))
-    stated = program.exported.range_constraints if program.exported else {}
+    stated = program.exported.range_constraints if program and program.exported else {}
     limits = bound_sympy(expression(size), size.node.shape_env.var_to_range | stated)
     least, most = (int(end) if end.is_Integer else None for end in (limits.lower, limits.upper))
     return least or 0, most

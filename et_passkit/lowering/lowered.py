@@ -30,6 +30,7 @@ from et_passkit.quantization.integer_io import as_codes, io_of
 from et_passkit.reporting.deployment import Firmware
 from et_passkit.toolchain.base import Toolchain
 from et_passkit.toolchain.parts import LoweredMethod
+from et_passkit.toolchain.ranges import ranges_kept
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,13 @@ class Lowered(EdgeProgramManager):
 
     @contained
     def transform(self, passes: Any, compile_config: EdgeCompileConfig | None = None) -> Lowered:
-        return self._edited(super().transform(passes, compile_config))
+        with ranges_kept(*internals.programs_of(self).values()):
+            return self._edited(super().transform(passes, compile_config))
 
     @contained
     def to_backend(self, partitioner: Any) -> Lowered:
-        return self._edited(super().to_backend(partitioner))
+        with ranges_kept(*internals.programs_of(self).values()):
+            return self._edited(super().to_backend(partitioner))
 
     @contained
     def to_executorch(
@@ -129,15 +132,15 @@ def _serialised(
     config: ExecutorchBackendConfig | None = None,
     shared: Mapping[str, Mapping[str, str]] | None = None,
 ) -> ExecutorchProgramManager:
-    is_stock = route.request.is_drop_in
+    programs, is_stock = internals.programs_of(edge), route.request.is_drop_in
     toolchain = Toolchain(Context(CORE)) if is_stock else route.vendors[0].toolchain
 
     def serialise(config: ExecutorchBackendConfig) -> ExecutorchProgramManager:
-        programs = internals.programs_of(edge)
         copies = {name: forks.runnable_copy(program) for name, program in programs.items()}
         private = internals.manager_like(edge, copies)
         config = state.arranged(internals.programs_of(private), shared or {}, config)
         return toolchain.to_executorch(private, config)
 
-    with torch.no_grad():  # Else ExecuTorch cannot write a result of trained weights to a buffer.
+    # With gradients, ExecuTorch cannot write a result of trained weights to a buffer.
+    with torch.no_grad(), ranges_kept(*programs.values()):
         return with_views_that_fit(serialise, config or ExecutorchBackendConfig())

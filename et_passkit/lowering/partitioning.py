@@ -27,6 +27,7 @@ from et_passkit.planning.targets import unwrapped
 from et_passkit.quantization.integer_io import IntegerEdges
 from et_passkit.running import stages
 from et_passkit.running.seams import seams_open
+from et_passkit.toolchain.ranges import ranges_kept
 
 paused: ContextVar[bool] = ContextVar("paused", default=False)
 
@@ -64,6 +65,7 @@ def _alone(method: Method, route: Route) -> Method:
     config = request.compile_config or own.toolchain.compile_config()
     constants = request.constant_methods
     with (
+        ranges_kept(method.program),
         _listening(route),
         own.toolchain.refusals(refusals := Refusals()),
         hooks_paused(),
@@ -98,6 +100,7 @@ def _in_one_call(unit: Unit, routes: Mapping[str, Route], request: Request) -> E
     config = request.compile_config or next(configs, None) or EdgeCompileConfig()
     programs, passes = {}, {}
     with ExitStack() as stack, hooks_paused(), stages.our_errors_unwrapped():
+        stack.enter_context(ranges_kept(*(method.program for method in unit.methods.values())))
         for vendor in vendors:
             stack.enter_context(seams_open(vendor.schedule, vendor.toolchain))
             config = stages.compile_config(vendor.schedule, config)

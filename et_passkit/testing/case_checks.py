@@ -22,6 +22,7 @@ from et_passkit.running.runner import Runner
 from et_passkit.running.stages import pre_quant_steps
 from et_passkit.testing.cases import Case
 from et_passkit.testing.running import assert_same_meaning
+from et_passkit.toolchain.ranges import ranges_kept
 
 EXPORTS = "cases export"
 Finding = tuple[str, str]
@@ -32,7 +33,8 @@ def check_case(case: Case, plans: list[Plan]) -> list[Finding]:
     """What is wrong on one model. What ExecuTorch gets wrong with no pass is left out."""
     try:
         exported = torch.export.export(*case.build(), dynamic_shapes=case.dynamic_shapes)
-        stock = to_edge(exported).exported_program()
+        with ranges_kept(exported):
+            stock = to_edge(exported).exported_program()
     except Exception as error:
         return [(EXPORTS, f"no pass was tried, since it fails with {describe(error)}\non {case}")]
     found: list[Finding] = []
@@ -96,7 +98,8 @@ def _fault(case: Case, program: ExportedProgram, plan: Plan, stated_error: float
         assert_same_meaning(model, program, inputs, approximates=stated_error)
         if case.on_runtime:
             convert = EdgeProgramManager if Program(program).is_edge else to_edge
-            edge = convert(program, compile_config=plan.compile_config())
+            with ranges_kept(program):
+                edge = convert(program, compile_config=plan.compile_config())
             assert_same_meaning(model, edge, inputs, approximates=stated_error)
     except Exception as error:
         return str(error) if isinstance(error, AssertionError) else describe(error)

@@ -10,6 +10,7 @@ from executorch.backends.xnnpack.utils.configs import get_transform_passes
 from executorch.devtools.etrecord import parse_etrecord
 from executorch.export import ExportRecipe
 from executorch.export import export as export_with_recipe
+from executorch.runtime import Runtime
 from torch import nn
 from torch.export import Dim
 
@@ -51,6 +52,33 @@ def test_dynamic_shapes_survive(exported_first, quantizer):
     torch.testing.assert_close(
         on_runtime(edge)(larger)[0], expected, rtol=0, atol=0.02 * expected.max().item()
     )
+
+
+class Gated(nn.Sequential):
+    def forward(self, x):
+        left, right = super().forward(x).chunk(2, 1)
+        return left * right.sigmoid()
+
+
+UP_TO_32 = ({0: Dim.AUTO(max=32)},)
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "core"])
+def test_a_program_takes_the_largest_batch_that_was_declared(target):
+    model, x = Gated(nn.Conv2d(4, 8, 1), nn.Conv2d(8, 8, 3)), torch.randn(32, 4, 16, 6)
+    edge = et_passkit.lower(model, (x[:2].clone(),), target, dynamic_shapes=UP_TO_32)
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    (found,) = program.load_method("forward").execute([x])
+    torch.testing.assert_close(found, model(x), rtol=0, atol=1e-5)
+    assert torch.backends.mkldnn.enabled
+
+
+def test_a_size_that_an_earlier_trace_has_limited_is_refused():
+    model, inputs = nn.Conv2d(4, 8, 1), (torch.randn(2, 4, 16, 6),)
+    program = torch.export.export(model, inputs, dynamic_shapes=UP_TO_32)
+    assert program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[0] < 16
+    with pytest.raises(PasskitError, match=r"Axis 0 .* up to 32.* to 15\. .*export it again"):
+        et_passkit.lower(program, None, "xnnpack")
 
 
 def test_calibration_changes_neither_the_model_nor_the_data_nor_the_initial_state():
