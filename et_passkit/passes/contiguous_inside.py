@@ -17,6 +17,7 @@ from et_passkit.engine import (
     is_pointwise,
     is_tensor,
     op_name,
+    operand,
     users,
     value,
 )
@@ -77,7 +78,10 @@ class ContiguousInside(GraphPass):
         draft.rewrites += 1
 
     def _copy(self, edit: Editor, node: Node, order: torch.memory_format) -> Node:
-        is_delegated = self.delegates_copies and op_name(node) != "dequantize"
+        source = node
+        while op_name(source) == "clone":  # A backend drops those.
+            source = operand(source)
+        is_delegated = self.delegates_copies and op_name(source) != "dequantize"
         return edit.emit(_stored if is_delegated else _cloned, node, order)
 
     def _takes(self, user: Node, node: Node, program: Program) -> bool:

@@ -88,6 +88,19 @@ def test_a_quantized_result_is_channels_last_again(before):
     assert shipped(model.build(), quantizer="int8")[0] > 30
 
 
+def beside_its_copy(m, x):
+    y = m.a(functional.pad(x + x.mean((0, 1)), (2, 2)))
+    return y.clone(), y
+
+
+@pytest.mark.parametrize("quantizer", [None, "int8"])
+@pytest.mark.parametrize("x", [(1, 3, 6, 5), channels_last(1, 3, 6, 5)], ids=["rows", "last"])
+def test_a_result_may_be_returned_beside_its_copy(x, quantizer):
+    model, inputs = case("", beside_its_copy, x).build()
+    edge = lower_on_example(model, inputs, "xnnpack", quantizer=quantizer)
+    assert edge.report.accuracy.sqnr_db > (30 if quantizer else 100)
+
+
 def test_a_result_of_one_plane_has_no_order_to_restore():
     model = case(
         "",

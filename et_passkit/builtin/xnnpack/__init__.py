@@ -42,6 +42,13 @@ SPLIT_DEQUANTIZE = PassSpec(
     summary="Dequantize an image for each reader alone",
     scopes=["delegate"],
 )
+GUARD_COPIES = PassSpec(
+    "xnnpack.guard_copies",
+    "et_passkit.builtin.xnnpack.guard_copies:GuardCopies",
+    summary="Compute the copy of a result that is also returned itself",
+    after=["core.remove_redundant_ops"],
+    scopes=["delegate"],
+)
 _CHANNELS_LAST = "convolution avg_pool2d max_pool2d pad quantize dequantize pointwise".split()
 
 
@@ -81,7 +88,10 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    return [FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES, GUARD_MOVEMENTS, SPLIT_DEQUANTIZE]
+    return [
+        *(FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES),
+        *(GUARD_MOVEMENTS, SPLIT_DEQUANTIZE, GUARD_COPIES),
+    ]
 
 
 @hookimpl
