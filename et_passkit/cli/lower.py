@@ -14,6 +14,7 @@ from et_passkit.api.saving import plan_text
 from et_passkit.cli.models import check_model, files_read, load_model, model_file
 from et_passkit.cli.outputs import Outputs, write
 from et_passkit.cli.terminal import Say, working
+from et_passkit.contracts.errors import warn
 from et_passkit.contracts.spec import AUTO, INT8, canonical
 from et_passkit.contracts.step import Step
 from et_passkit.lowering.request import Request
@@ -50,14 +51,14 @@ class Command:
 
     def run(self, verbose: bool) -> None:
         with working(verbose, narrates=self.tune or self.request.quantizer == AUTO) as say:
-            report, notes = self._lower(say)
+            report, notes, ending = self._lower(say)
         busy = replace(report, passes=[record for record in report.passes if not record.is_idle])
         details = str(busy) if busy.passes else result_text(report)
         print(*filter(None, (*notes, details, _summary(report))), sep="\n\n")
-        print(f"Wrote {' and '.join(map(str, self.outputs.paths))}")
+        print(ending)
 
-    def _lower(self, say: Say) -> tuple[Report, list[str]]:
-        """Write the files. Also gives what there is to say before the report."""
+    def _lower(self, say: Say) -> tuple[Report, list[str], str]:
+        """Write the files. Also gives what there is to say before the report, and after it."""
         plan = self._checked_plan()
         from et_passkit.api.lowering import fulfil
         from et_passkit.api.tasks import read
@@ -75,15 +76,18 @@ class Command:
         first, *others = targets_of(plan := task.plan)
         request = task.request.changed(targets=(first.observed_by(_Narrator(say)), *others))
         plan.report.stock_cost, plan.report.stock_profile = stock.cost, stock.profile
-        title = Path(self.model).name
+        title, notes = Path(self.model).name, ["\n".join(task.unit.notes), trials]
         try:
             edge = fulfil(replace(task, request=request), say)
         except AccuracyError as error:
-            if self.outputs.report is None:
+            if self.outputs.report:  # It shows where the accuracy went.
+                write(self.outputs.of_report(plan.report, title))
+                error.args = (f"{error} See {self.outputs.report}.",)
+            has_limit = any(request.of(name).min_sqnr_db is not None for name in task.unit.methods)
+            if has_limit or not self.compare:
                 raise
-            write(self.outputs.of_report(plan.report, title))  # It shows where the accuracy went.
-            error.args = (f"{error} See {self.outputs.report}.",)
-            raise
+            warn(str(error))
+            return plan.report, notes, f"Did not write {self.outputs.pte}: the result is wrong."
         for name, own in stock.methods.items():
             edge.report.methods[name].stock_profile = own.profile
         say("Serialising")
@@ -91,7 +95,7 @@ class Command:
         if path := self.outputs.plan:
             files[path] = plan_text(plan, path).encode()
         write(files)
-        return edge.report, ["\n".join(task.unit.notes), trials]
+        return edge.report, notes, f"Wrote {' and '.join(map(str, self.outputs.paths))}"
 
     def _checked_plan(self) -> Plan:
         """Everything that can be found wrong without torch."""

@@ -27,6 +27,11 @@ import torch
 def build():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU())
     return model, (torch.randn(1, 3, 32, 32),)
+class Drowned(torch.nn.Module):
+    def forward(self, x):
+        return torch.sigmoid(x * 4 + 4000 - 4000) - 0.5
+def drowned():
+    return Drowned(), (torch.randn(1, 64),)
 def alone():
     return torch.nn.ReLU()
 """
@@ -309,6 +314,21 @@ def test_lower_validates_and_fails_below_the_minimum(files, tmp_path):
     refused = run_forked(*command, "--min-sqnr", 90, cwd=files, succeeds=False).stderr
     assert "below the 90 dB" in refused and pte.read_bytes() == written
     assert "overwritten" in run_forked(*command, "-o", data, cwd=files, succeeds=False).stderr
+
+
+def test_a_comparison_reports_a_wrong_result_and_writes_no_program(files, tmp_path):
+    np.save(data := tmp_path / "data.npy", np.random.default_rng(0).normal(size=(8, 64)))
+    pte, header, report = (tmp_path / f"out.{kind}" for kind in ("pte", "h", "json"))
+    command = ("lower", "nets.py:drowned", "-t", "xnnpack", "--calibration", data, "-o", pte)
+    command += ("--header", header, "--report", report)
+    done = run_forked(*command, "--compare", cwd=files)
+    stored = Report.from_json(report.read_text())
+    assert stored.accuracy.is_ruined and "mostly noise" in done.stderr
+    assert f"ours:  {stored.cost}" in done.stdout and f"stock: {stored.stock_cost}" in done.stdout
+    assert f"Did not write {pte}" in done.stdout
+    assert "mostly noise" in run_forked(*command, cwd=files, succeeds=False).stderr
+    limited = run_forked(*command, "--compare", "--min-sqnr", 20, cwd=files, succeeds=False)
+    assert "below the 20 dB" in limited.stderr and not pte.exists() and not header.exists()
 
 
 def test_presets_are_listed_with_the_passes_that_they_add():
