@@ -171,6 +171,9 @@ def lower(
         list[str] | None,
         typer.Option(metavar="[METHOD=]PATH", help="Other real inputs, to measure accuracy on."),
     ] = None,
+    no_validation: Annotated[
+        bool, typer.Option("--no-validation", help="Write the result without running it.")
+    ] = False,
     mean: Annotated[
         str, typer.Option(metavar="R,G,B", help="Subtract this from pixels of 0 to 1.")
     ] = "",
@@ -234,6 +237,7 @@ def lower(
             generate_etrecord=bool(etrecord),
         ),
         data={"calibration": calibration or [], "validation": validation or []},
+        validates=not no_validation,
         reader=reader,
         reader_options=_settings("--reader-option", reader_option) | scaling,
         tune=tune or sram_limit is not None,

@@ -41,6 +41,7 @@ class Command:
     outputs: Outputs
     request: Request
     data: dict[str, list[str]]
+    validates: bool
     reader: str | None
     reader_options: dict[str, Any]
     tune: bool
@@ -69,8 +70,9 @@ class Command:
             data = {
                 key: _paths(key, given, source.model) for key, given in self.data.items() if given
             }
+            source = replace(source, **data, **({} if self.validates else {"validation": False}))
             request = replace(self.request, constant_methods=constants)
-            task = read(plan, replace(source, **data), request, self.reader, self.reader_options)
+            task = read(plan, source, request, self.reader, self.reader_options)
         self.outputs.check(sources)
         task, stock, trials = self._beside_stock(task, say)
         first, *others = targets_of(plan := task.plan)
@@ -99,6 +101,12 @@ class Command:
 
     def _checked_plan(self) -> Plan:
         """Everything that can be found wrong without torch."""
+        has_judge = self.data["validation"] or self.request.min_sqnr_db is not None
+        if not self.validates and (has_judge or self.request.metrics):
+            raise PasskitError(
+                "--no-validation measures nothing. Leave it out to use --validation, --min-sqnr "
+                "or --metric."
+            )
         if self.plan_file:
             self._require_undecided(plan := et_passkit.load_plan(self.plan_file, **self.settings))
         elif self.targets:

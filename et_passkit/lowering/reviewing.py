@@ -34,7 +34,7 @@ _ADVICE = {
 }
 _IF_IT_CRASHES = (
     "Write that part of the model in another way. If your device has a kernel that is missing "
-    "here, lower with validation=False."
+    "here, lower with validation=False (--no-validation)."
 )
 _AFTER_A_SEARCH = (
     "That is the best that 'auto' reached. Ask for less, calibrate on more real inputs, or leave "

@@ -316,7 +316,7 @@ def test_lower_validates_and_fails_below_the_minimum(files, tmp_path):
     assert "overwritten" in run_forked(*command, "-o", data, cwd=files, succeeds=False).stderr
 
 
-def test_a_comparison_reports_a_wrong_result_and_writes_no_program(files, tmp_path):
+def test_a_wrong_result_is_compared_and_written_only_without_validation(files, tmp_path):
     np.save(data := tmp_path / "data.npy", np.random.default_rng(0).normal(size=(8, 64)))
     pte, header, report = (tmp_path / f"out.{kind}" for kind in ("pte", "h", "json"))
     command = ("lower", "nets.py:drowned", "-t", "xnnpack", "--calibration", data, "-o", pte)
@@ -329,6 +329,8 @@ def test_a_comparison_reports_a_wrong_result_and_writes_no_program(files, tmp_pa
     assert "mostly noise" in run_forked(*command, cwd=files, succeeds=False).stderr
     limited = run_forked(*command, "--compare", "--min-sqnr", 20, cwd=files, succeeds=False)
     assert "below the 20 dB" in limited.stderr and not pte.exists() and not header.exists()
+    assert "not measured" in run_forked(*command, "--no-validation", cwd=files).stdout
+    assert pte.exists()
 
 
 def test_presets_are_listed_with_the_passes_that_they_add():
@@ -344,6 +346,7 @@ def test_presets_are_listed_with_the_passes_that_they_add():
         (["--quantizer", "int4"], "one of int8, dynamic-w8"),
         (["--quantizer", "auto"], "--min-sqnr 20"),
         (["--int8", "--quantizer", "dynamic-w8"], "disagree"),
+        (["--no-validation", "--min-sqnr", "20"], "--no-validation measures nothing"),
         (["--override", "conv"], "not MODULE=PRESET"),
         (["--override", "conv=half"], "no preset 'half'"),
     ],
