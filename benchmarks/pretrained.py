@@ -79,7 +79,7 @@ def _files(variable: str, pattern: str) -> list[Path]:
     return files
 
 
-def _photographs(size: int, tests: int) -> tuple[Batches, list[int]]:
+def photographs(size: int, tests: int) -> tuple[Batches, list[int]]:
     """With their classes, in whose order the files sort."""
     prepare = v2.Compose(
         [
@@ -102,7 +102,7 @@ def _similarity_agreement(pool: Callable[[Tensor], Tensor], *runs: Sequence[Tens
 
 
 def resnet18() -> Task:
-    images, classes = _photographs(224, 250)
+    images, classes = photographs(224, 250)
 
     def top1(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> float:
         right = torch.cat(list(actual)).argmax(1) == torch.tensor(classes[-len(actual) :])
@@ -136,7 +136,7 @@ def dinov2(layers: int) -> Task:
         "facebook/dinov2-small", num_hidden_layers=layers, out_features=None, out_indices=None
     )
     score = partial(_similarity_agreement, lambda hidden: hidden.mean(1))
-    return Task(Encoder(model).eval(), _photographs(112, 16)[0], "similarities", score)
+    return Task(Encoder(model).eval(), photographs(112, 16)[0], "similarities", score)
 
 
 def whisper() -> Task:

@@ -25,11 +25,18 @@ from et_passkit.contracts.step import Step
 from et_passkit.contracts.target import Option, Target
 from et_passkit.contracts.version import VERSION
 from et_passkit.lowering.report import Report
-from et_passkit.reporting.accuracy import Accuracy, BackendFault, LayerError, OutputAccuracy
+from et_passkit.reporting.accuracy import (
+    Accuracy,
+    BackendFault,
+    LayerError,
+    OutputAccuracy,
+    PartAccuracy,
+)
 from et_passkit.reporting.deployment import IO, Firmware, Port, ProfileRow
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.quantization import Candidate, Choice, Quantization
 from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
+from et_passkit.reporting.scores import ChangedInput, Score
 
 if TYPE_CHECKING:
     from et_passkit.accuracy.simulation import PyTorchSimulator, RuntimeSimulator, Simulator
@@ -44,6 +51,7 @@ if TYPE_CHECKING:
     from et_passkit.api.replaying import replay, shrink
     from et_passkit.api.training import prepare_qat
     from et_passkit.api.tuning import Trial, Tuning, tune
+    from et_passkit.data.labels import Labels
     from et_passkit.data.photographs import Photographs, load_photographs
     from et_passkit.lowering.lowered import Lowered
     from et_passkit.toolchain.auditing import Auditor
@@ -68,6 +76,7 @@ __all__ = [
     "Auditor",
     "BackendFault",
     "Candidate",
+    "ChangedInput",
     "Choice",
     "Context",
     "Cost",
@@ -77,6 +86,7 @@ __all__ = [
     "Firmware",
     "Hunk",
     "Internal",
+    "Labels",
     "LayerError",
     "Location",
     "Lowered",
@@ -88,6 +98,7 @@ __all__ = [
     "Option",
     "OutputAccuracy",
     "Part",
+    "PartAccuracy",
     "PassError",
     "PassRecord",
     "PassSpec",
@@ -106,6 +117,7 @@ __all__ = [
     "Remark",
     "Report",
     "RuntimeSimulator",
+    "Score",
     "Seams",
     "Simulator",
     "Step",
@@ -142,6 +154,7 @@ _LAZY = {
     "api.replaying": "replay shrink",
     "api.training": "prepare_qat",
     "api.tuning": "Trial Tuning tune",
+    "data.labels": "Labels",
     "data.photographs": "Photographs load_photographs",
     "lowering.lowered": "Lowered",
     "toolchain.auditing": "Auditor",

@@ -14,12 +14,14 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from et_passkit.accuracy.classes import changed_inputs, keeps_classes
 from et_passkit.accuracy.execution import Function
 from et_passkit.accuracy.layers import rank_layers
-from et_passkit.accuracy.metrics import Measure, apply_metrics
+from et_passkit.accuracy.scoring import Scorer
 from et_passkit.accuracy.simulation import RUNTIME, Simulator
-from et_passkit.accuracy.work import operations
 from et_passkit.data.calls import spread
+from et_passkit.data.streams import Feedback, has_state, in_closed_loop
+from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.quantization.unrounded import unrounded
 from et_passkit.reporting.accuracy import Accuracy, LossStage
@@ -27,8 +29,10 @@ from et_passkit.reporting.progress import Progress
 from et_passkit.verification import outputs as figures
 from et_passkit.verification.evaluator import CannotRun
 from et_passkit.verification.interpreter import Eager
-from et_passkit.verification.noise import noise_of
+from et_passkit.verification.joins import Joins, Parts
+from et_passkit.verification.noise import EXACT_DB, noise_of
 from et_passkit.verification.outputs import Outputs, worst_db
+from et_passkit.verification.work import operations
 
 # Half precision reaches 60 dB, and a well-behaved int8 model 35 to 45. Above this, no stage is at
 # fault, and nothing is searched for.
@@ -92,17 +96,21 @@ class Analysis:
     is_validated: bool
     is_asked: bool
     progress: Progress
-    own_metrics: Mapping[str, Measure] = field(default_factory=dict)
+    scorer: Scorer = field(default_factory=Scorer)
+    feedback: Feedback = field(default_factory=dict)
     suspect: Suspect | None = None
     _operations: float = 0
+    _parts: Mapping[int, Parts] = field(default_factory=dict)
+    _nested: tuple[Sequence[Any], ...] = ()
 
     def measure(self) -> Accuracy:
         """Raises `ToolError` if the program does not load or run."""
         snapshots = self.snapshots
+        is_stream = has_state(Program(snapshots.model), self.feedback)
         if not self.is_asked:
-            self._operations = operations(Program(snapshots.model), self.batches[0])
-            affordable = int(_CHEAP_OPERATIONS / max(self._operations, 1))
-            self.batches = spread(self.batches, max(affordable, 1))
+            self._operations = operations(Eager(Program(snapshots.model)), self.batches[0])
+            count = max(int(_CHEAP_OPERATIONS / max(self._operations, 1)), 1)
+            self.batches = self.batches[:count] if is_stream else spread(self.batches, count)
         try:
             model = Eager(Program(snapshots.model))
             expected = self._run(model, "the float model")
@@ -119,12 +127,23 @@ class Analysis:
         simulator, actual = self._simulate(compiled)
 
         tree = snapshots.model.call_spec.out_spec
-        outputs = figures.compare(expected, actual, tree)
-        stages: dict[LossStage, float] = {"passes": worst_db(expected, rewritten)}
+        self._parts = parts = Joins(Program(snapshots.model)).parts(self.batches)
+        outputs = figures.compare(expected, actual, tree, parts)
+        nested = (
+            [pytree.tree_unflatten(flat, tree) for flat in side] for side in (expected, actual)
+        )
+        self._nested = exact, found = tuple(nested)
+        scores = self.scorer.scores(exact, found)
+        is_alike = figures.lowest_db(outputs) > -EXACT_DB  # Else it has NaN, or other shapes.
+        has_changes = (
+            is_alike and self.is_validated and figures.top1_agreement(outputs) not in (None, 1)
+        )
+        labels, late = self.scorer.labels, -(len(expected) // 4)
+        stages: dict[LossStage, float] = {"passes": worst_db(expected, rewritten, parts)}
         if snapshots.unfolded:
-            stages["quantization"] = worst_db(expected, compiled)
+            stages["quantization"] = worst_db(expected, compiled, parts)
         if simulator.is_simulated:
-            stages["backend"] = worst_db(expected, actual)
+            stages["backend"] = worst_db(expected, actual, parts)
         return Accuracy(
             sqnr_db=figures.lowest_db(outputs),
             cosine=figures.worst_cosine(outputs),
@@ -136,8 +155,16 @@ class Analysis:
             stages=stages,
             lost_in=self._culprit(stages, figures.chance_db(outputs), rewritten, compiled, actual),
             outputs=tuple(outputs),
-            metrics=apply_metrics(self.own_metrics, expected, actual, tree),
+            metrics={s.name: s.lowered for s in scores if s.name in self.scorer.asked},
+            scores=scores,
+            changed=changed_inputs(self.batches, exact, found, labels) if has_changes else (),
+            keeps_classes=is_alike and keeps_classes(outputs, exact, found),
+            late_sqnr_db=worst_db(expected[late:], actual[late:]) if is_stream and late else None,
         )
+
+    def room_db(self) -> float:
+        """After `measure`: by how much the error could grow before a metric misses its limit."""
+        return self.scorer.room_db(*self._nested)
 
     def with_layers(self, accuracy: Accuracy) -> Accuracy:
         if self.snapshots.unfolded is None:
@@ -146,7 +173,7 @@ class Analysis:
         return replace(accuracy, layers=layers)
 
     def _run(self, function: Function, what: str) -> list[list[Any]]:
-        outputs = []
+        outputs, function = [], in_closed_loop(function, self.feedback)
         for done, batch in enumerate(self.batches):
             self.progress(f"Running {what}", done, len(self.batches))
             outputs.append(function(batch))
@@ -162,6 +189,8 @@ class Analysis:
 
     def _run_on(self, simulator: Simulator) -> list[list[Any]]:
         """A simulator uses one core. If it is slow and keeps no state, others share the batches."""
+        if self.feedback:
+            return self._run(lambda inputs: simulator.run(inputs)[1], "the lowered program")
         label, total, started = "Running the lowered program", len(self.batches), time.monotonic()
         self.progress(label, 0, total)
         outputs = [simulator.run(self.batches[0])[1]]
@@ -197,7 +226,7 @@ class Analysis:
             return stage
 
         def explains(before: Outputs, after: Outputs) -> bool:
-            return noise_of(worst_db(before, after)) > added[stage] / 2
+            return noise_of(worst_db(before, after, self._parts)) > added[stage] / 2
 
         if stage == "quantization":
             assert snapshots.unfolded is not None

@@ -16,7 +16,6 @@ import torch
 from torch.fx import Node
 
 from et_passkit.accuracy.sources import Watched, flipping_steps, lossy_quantizes
-from et_passkit.accuracy.work import operations
 from et_passkit.engine.ops import operand, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate, module_call
@@ -25,8 +24,10 @@ from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.accuracy import LayerError
 from et_passkit.reporting.progress import Progress
 from et_passkit.verification.evaluator import Semantics
+from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.noise import Noise
 from et_passkit.verification.outputs import worst_db
+from et_passkit.verification.work import operations
 
 # All runs together get about ten seconds of one core, unless one batch alone takes more. More
 # batches than this no longer change the ranking.
@@ -54,7 +55,7 @@ def rank_layers(
     batches = batches[:_MOST_BATCHES]
     steps = flipping_steps(unfolded, batches)
     layers = _layers(unfolded, [*lossy_quantizes(unfolded, batches), *steps])
-    affordable = _MOST_OPERATIONS / (operations(unfolded, batches[0]) * max(len(layers), 1))
+    affordable = _MOST_OPERATIONS / (operations(Eager(unfolded), batches[0]) * max(len(layers), 1))
     batches = batches[: max(1, int(affordable))]
     points = {*steps, *(point for layer in layers for point in layer.points)}
     floats = Watched(unfolded, rounding_only_at(unfolded, ()), points)

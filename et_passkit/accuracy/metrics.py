@@ -1,42 +1,95 @@
-"""The host's metrics, and how those that a user names or gives are applied."""
+"""The host's metrics, and those that a user names or gives."""
 
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from et_passkit.contracts.errors import PasskitError, one_line
+from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.spec import canonical
 from et_passkit.engine.internals import pytree
 from et_passkit.planning.parts import Parts
 from et_passkit.reporting.accuracy import OutputAccuracy
 from et_passkit.toolchain.parts import Metric
 from et_passkit.verification import outputs
 
-Measure = Callable[[Sequence[Any], Sequence[Any]], float]
-
 
 class Sqnr(Metric):
+    higher_is_better = True
+
     def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
         return outputs.lowest_db(_compared(expected, actual))
 
 
 class Cosine(Metric):
+    higher_is_better = True
+
     def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
         return outputs.worst_cosine(_compared(expected, actual))
 
 
-class Agreement(Metric):
+class Share(Metric):
+    """The share of samples that are right."""
+
+    higher_is_better = True
+
+    @abstractmethod
+    def hits(self, expected: Sequence[Any], actual: Sequence[Any]) -> Tensor:
+        """One boolean for each sample."""
+
     def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
-        if (share := outputs.top1_agreement(_compared(expected, actual))) is None:
-            raise PasskitError("no output has a row of logits for each sample")
-        return share
+        return float(self.hits(expected, actual).double().mean())
 
 
-def metrics_of(given: Any, parts: Parts) -> dict[str, Measure]:
+class Agreement(Share):
+    def hits(self, expected: Sequence[Any], actual: Sequence[Any]) -> Tensor:
+        pairs = zip(classes_in(expected), classes_in(actual), strict=True)
+        return min((old == new for old, new in pairs), key=lambda hits: hits.double().mean())
+
+
+class Top1(Share):
+    """A negative label counts for nothing. Among equal scores, the earlier class ranks higher."""
+
+    needs_labels, ranks = True, 1
+
+    def hits(self, expected: Sequence[Any], actual: Sequence[Any]) -> Tensor:
+        found = []
+        for batch, (given, rows) in enumerate(zip(expected, logits_in(actual)[0], strict=True), 1):
+            labels = torch.as_tensor(given).flatten()
+            if len(labels) != len(rows) or labels.max() >= rows.shape[1]:
+                raise PasskitError(
+                    f"batch {batch} has {len(labels)} labels of up to {labels.max()}, for "
+                    f"{len(rows)} rows of {rows.shape[1]} classes. Give a number for each row"
+                )
+            best = rows.argsort(dim=1, descending=True, stable=True)[:, : self.ranks]
+            found.append((best == labels[:, None]).any(1)[labels >= 0])
+        return torch.cat(found)
+
+
+class Top5(Top1):
+    ranks = 5
+
+
+USUAL: dict[str, type[Share]] = {"top1": Top1, "top5": Top5, "agreement": Agreement}
+"""What validation reports unasked, where the model and the data allow."""
+
+
+class _MeanOf(Metric):
+    """A user's function of one batch."""
+
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        self._function = function
+
+    def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
+        return statistics.fmean(map(float, map(self._function, expected, actual)))
+
+
+def metrics_of(given: Any, parts: Parts, limited: Iterable[str] = ()) -> dict[str, Metric]:
     """``given`` has names of parts, or functions of one batch; alone, in a list, or by name."""
     if isinstance(given, str) or callable(given):
         given = [given]
@@ -49,33 +102,29 @@ def metrics_of(given: Any, parts: Parts) -> dict[str, Measure]:
             f"metrics is {given!r}. Give the names of metrics, or functions by name, as in "
             "{'mse': lambda expected, actual: (expected - actual).square().mean()}."
         )
+    named = {str(name): one for name, one in (given or {}).items()}
+    named |= {name: name for name in limited if canonical(name) not in map(canonical, named)}
     return {
-        str(name): partial(_mean, one) if callable(one) else parts.build("metric", one).measure
-        for name, one in (given or {}).items()
+        name: _MeanOf(one) if callable(one) else parts.build("metric", one)
+        for name, one in named.items()
     }
 
 
-def apply_metrics(
-    metrics: Mapping[str, Measure], expected: outputs.Outputs, actual: outputs.Outputs, tree: Any
-) -> dict[str, float]:
-    def nested(batches: outputs.Outputs) -> list[Any]:
-        copies = pytree.tree_map_only(torch.Tensor, torch.clone, batches)
-        return [pytree.tree_unflatten(flat, tree) for flat in copies]
-
-    found = {}
-    for name, measure in metrics.items():
-        try:
-            found[name] = float(measure(nested(expected), nested(actual)))
-        except Exception as error:
-            raise PasskitError(
-                f"The metric {name} failed ({one_line(error)}). It is given the float and the "
-                "lowered model's outputs, and must give one number."
-            ) from error
+def logits_in(batches: Sequence[Any]) -> list[list[Tensor]]:
+    """For each output that has logits, and for each batch: a row of them for each sample."""
+    found, flat = [], list(map(pytree.tree_leaves, batches))
+    for position, (path, item) in enumerate(pytree.tree_leaves_with_path(batches[0])):
+        is_float = isinstance(item, Tensor) and item.is_floating_point()
+        if is_float and (axis := outputs.class_axis(pytree.keystr(path), item)) is not None:
+            found.append([own[position].movedim(axis, -1).flatten(0, -2) for own in flat])
+    if not found:
+        raise PasskitError("no output has a row of logits for each sample")
     return found
 
 
-def _mean(function: Any, expected: Sequence[Any], actual: Sequence[Any]) -> float:
-    return statistics.fmean(map(float, map(function, expected, actual)))
+def classes_in(batches: Sequence[Any]) -> list[Tensor]:
+    """For each output that has logits: the class of every sample."""
+    return [torch.cat([rows.argmax(1) for rows in output]) for output in logits_in(batches)]
 
 
 def _compared(expected: Sequence[Any], actual: Sequence[Any]) -> list[OutputAccuracy]:

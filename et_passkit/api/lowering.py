@@ -38,13 +38,16 @@ def lower(
     overrides: Mapping[str | type, str] | None = None,
     calibration: Iterable[Any] | PathLike[str] | None = None,
     validation: Iterable[Any] | PathLike[str] | Literal[False] | None = None,
+    feedback: Mapping[int, int] | None = None,
     min_sqnr_db: float | None = None,
+    limits: Mapping[str, float | str] | None = None,
     metrics: Sequence[str] | Mapping[str, str | Callable[[Any, Any], Any]] | None = None,
     progress: bool | Callable[[str, int, int], None] = True,
     dynamic_shapes: Any = None,
     compile_config: EdgeCompileConfig | None = None,
     generate_etrecord: bool = False,
     quantized_io: bool | None = None,
+    camera: bool | None = None,
     constant_methods: Mapping[str, Any] | None = None,
     simulator: str | None = None,
     cost_model: str | None = None,
@@ -61,13 +64,16 @@ def lower(
             exported program's own examples.
         target: What `plan` takes, or a `Plan`.
         quantizer: One of the target's presets, such as ``"int8"`` or ``"a16w8"``; ``"auto"`` for
-            the fastest mix that reaches ``min_sqnr_db``; a PT2E quantizer; or None for float.
+            the fastest mix within the limits on accuracy; a PT2E quantizer; or None for float.
         overrides: Another preset, or ``"float"``, for modules by name or by type.
         calibration: Batches like ``inputs``, or a file or folder. A quantizer that sets ranges
             needs them. ``[inputs]`` says that the example is meant.
         validation: Batches on which the result is compared with the float model. By default a few
             calibration batches are, and a wrong result is refused. False measures nothing.
+            A batch may be ``(inputs, labels)``.
+        feedback: For state that travels through ports, ``{input position: output position}``.
         min_sqnr_db: Raise `AccuracyError` if the worst output is below this, and only then.
+        limits: Likewise by metric: its worst value, or a loss such as ``"float-2%"``.
         metrics: The names of more metrics, or by name your own ``metric(expected, actual)``.
         progress: Draw a bar while validating or searching, if stderr is a terminal; or
             ``progress(label, done, total)``.
@@ -75,6 +81,8 @@ def lower(
         compile_config: Replaces the vendor's edge config.
         generate_etrecord: Keep an ETRecord, as ExecuTorch's option of that name does.
         quantized_io: The program takes and gives integer codes, as ``report.io`` describes them.
+        camera: The program takes its image as uint8 with the channels last, and normalises it as
+            ``reader_options`` say.
         constant_methods: Values that the program returns by name, as in ExecuTorch.
         simulator: The name of the one to run the result on, in place of the target's first.
         cost_model: Likewise, the one to estimate with.
@@ -86,15 +94,17 @@ def lower(
         quantizer=quantizer,
         overrides=overrides,
         min_sqnr_db=min_sqnr_db,
+        limits=limits,
         metrics=metrics,
         simulator=simulator,
         cost_model=cost_model,
         quantized_io=quantized_io,
+        camera=camera,
         compile_config=compile_config,
         constant_methods=constant_methods,
         generate_etrecord=generate_etrecord,
     )
-    source = Source(model, inputs, dynamic_shapes, calibration, validation)
+    source = Source(model, inputs, dynamic_shapes, calibration, validation, feedback)
     plan = as_plan(target, plan_options)
     return fulfil(read(plan, source, request, reader, reader_options), progress)
 
@@ -136,7 +146,7 @@ def fulfil(task: Task, progress: bool | Progress) -> Lowered:
     journal, unit = journal_of(task.plan), task.unit
     requests = [task.request.of(name) for name in unit.methods]
     is_asked = any(method.validation for method in unit.methods.values()) or any(
-        request.metrics or request.min_sqnr_db is not None for request in requests
+        request.metrics or request.has_limits for request in requests
     )
     shown = progress if is_asked or callable(progress) else False
     with reporter(shown, is_long=any(request.searches for request in requests)) as tell:

@@ -13,6 +13,7 @@ from et_passkit.contracts.errors import PasskitError, did_you_mean
 from et_passkit.contracts.spec import FLOAT
 from et_passkit.data.files import Files
 from et_passkit.engine.program import Program
+from et_passkit.lowering import camera
 from et_passkit.lowering.capturing import Copies, Source, capture, paths_in
 from et_passkit.lowering.request import Request
 from et_passkit.lowering.state import with_shared_state
@@ -46,10 +47,18 @@ class Task:
             target=self.plan.target,
             quantizer=first.quantizer,
             quantized_io=bool(first.quantized_io),
+            camera=bool(first.camera),
             simulator=first.simulator,
             cost_model=first.cost_model,
             overrides={getattr(k, "__name__", str(k)): preset or FLOAT for k, preset in overrides},
-            methods={n: _sizes_of(m.model, mixes[n]) for n, m in self.unit.methods.items()},
+            methods={
+                name: replace(
+                    _sizes_of(method.model),
+                    mix=mixes[name],
+                    feedback=tuple(method.feedback.items()),
+                )
+                for name, method in self.unit.methods.items()
+            },
             data=self.data,
         )
 
@@ -63,7 +72,7 @@ def read(
 ) -> Task:
     """What the caller gives wins over a loaded plan."""
     saved, is_named = loaded_of(plan) or SavedPlan(target=""), isinstance(source.model, Mapping)
-    keys = ("quantizer", "overrides", "quantized_io", "simulator", "cost_model")
+    keys = ("quantizer", "overrides", "quantized_io", "camera", "simulator", "cost_model")
     unset = {key: getattr(saved, key) for key in keys if getattr(request, key) in (None, {})}
     request = replace(request, targets=targets_of(plan), **unset)
     split = _by_method(source, request) if is_named else {"forward": (source, request)}
@@ -83,12 +92,16 @@ def read(
             wanted = replace(wanted, mix=fit.mix).checked()
             if own.calibration is None and (wanted.quantizer or wanted.overrides):
                 own = replace(own, calibration=saved.data.paths_for(name) or None)
+            if own.feedback is None:
+                own = replace(own, feedback=dict(fit.feedback))
             _require_agreement(own, wanted)
             methods[name] = capture(name, own, wanted.targets[0], files, weights)
+            if wanted.camera:
+                methods[name] = camera.taking_bytes(methods[name], options)
             _require_fit(fit, _sizes_of(methods[name].model))
             requests[name] = _after_training(methods[name], wanted)
         paths += [f"{name}=" * is_named + str(p.absolute()) for p in paths_in(own.calibration)]
-    files.require_used(reader_options or ())
+    files.require_used({*(reader_options or ())} - {*camera.OPTIONS * bool(request.camera)})
     unit = with_shared_state(Unit(methods, is_named, files.notes))
     data = SavedData(tuple(paths), files.reader, options)
     return Task(plan, unit, replace(request, methods=requests), data)
@@ -123,8 +136,8 @@ def _by_method(source: Source, request: Request) -> dict[str, tuple[Source, Requ
 
 
 def _is_by_method(key: str, item: Any) -> bool:
-    """Overrides and metrics are dictionaries themselves."""
-    if key in ("overrides", "metrics") and isinstance(item, Mapping):
+    """Overrides, metrics and limits are dictionaries themselves."""
+    if key in ("overrides", "metrics", "limits") and isinstance(item, Mapping):
         return bool(item) and all(isinstance(inner, Mapping | list) for inner in item.values())
     return key in ("quantizer", "min_sqnr_db") and isinstance(item, Mapping)
 
@@ -132,9 +145,9 @@ def _is_by_method(key: str, item: Any) -> bool:
 def _require_agreement(source: Source, request: Request) -> None:
     if source.calibration is not None and request.quantizer is None and not request.overrides:
         raise PasskitError("calibration has no use without a quantizer. Add quantizer='int8'.")
-    if source.validation is False and (request.min_sqnr_db is not None or request.metrics):
+    if source.validation is False and (request.has_limits or request.metrics):
         raise PasskitError(
-            "validation=False measures nothing. Leave it out to use min_sqnr_db or metrics."
+            "validation=False measures nothing. Leave it out to use min_sqnr_db, limits or metrics."
         )
 
 
@@ -150,10 +163,10 @@ def _after_training(method: Method, request: Request) -> Request:
     return replace(request, quantizer=None)
 
 
-def _sizes_of(model: ExportedProgram, mix: SavedMix | None = None) -> SavedMethod:
+def _sizes_of(model: ExportedProgram) -> SavedMethod:
     weights = tensors_of(Program(model)).values()
     inputs = tuple(f"{port.dtype}{list(port.shape)}" for port in io_of(model, None).inputs)
-    return SavedMethod(inputs, sum(weight.numel() for weight in weights), mix)
+    return SavedMethod(inputs, sum(weight.numel() for weight in weights))
 
 
 def _require_fit(saved: SavedMethod, found: SavedMethod) -> None:

@@ -63,7 +63,7 @@ def prepare_qat(
         raise PasskitError("Nothing would be quantized. Give a quantizer, such as 'int8'.")
     passes = tuple(step.name for step in plan.steps)
     # The copy has weights of its own, which an optimizer may write to.
-    module = copy.deepcopy(observed.module)
+    module = copy.deepcopy(observed.module.module)
     return Trainable(module, copied(method.example), Origin(plan.target, request.preset, passes))
 
 

@@ -86,7 +86,7 @@ def tune(
         sram_limit_kib: Reject plans whose estimate needs more SRAM than this.
         progress: Draw a bar if stderr is a terminal; or ``progress(label, done, total)``.
         options: Those of `lower`. Passes named in ``enable`` or ``disable`` are not switched.
-            With ``min_sqnr_db``, a trial must reach that, in place of stock's accuracy.
+            With ``min_sqnr_db`` or ``limits``, a trial must keep those, not stock's accuracy.
     """
     if isinstance(target, Plan):
         raise PasskitError("tune makes the plan itself. Give it a target name or a partitioner.")
@@ -109,6 +109,14 @@ def tuned(task: Task, sram_limit_kib: float | None, progress: Progress) -> Tunin
     tuning = Tuning(tuner.plan_of(best.candidate), trials[best], tuple(trials.values()))
     stock, cost = tuner.search.trials[0].result, _cost(best)
     tuning.plan.report.stock_cost, tuning.plan.report.stock_profile = stock.cost, stock.profile
+    if cost.shortfall:
+        scores = best.result.accuracy.scores if best.result.accuracy else ()
+        missed = "; ".join(str(score) for score in scores if score.shortfall)
+        raise AccuracyError(
+            f"No plan keeps the limits. With the best, {missed or 'nothing runs'}. Call lower with "
+            f"the same validation to see where the accuracy is lost.\n{tuning}",
+            cost.sqnr_db,
+        )
     if goal.shortfall_db(cost):
         raise AccuracyError(
             f"No plan reaches {goal.min_sqnr_db:g} dB; the best has {cost.sqnr_db:.1f} dB. Call "
@@ -160,7 +168,9 @@ class _Tuner:
         label = "stock" if tried is self.search.trials[0] else " ".join(signed) or "defaults"
         if tried.error:
             return Trial(label, passes, None, describe(tried.error))
-        is_short = goal.shortfall_db(cost := _cost(tried))
+        if (cost := _cost(tried)).shortfall:
+            return Trial(label, passes, cost, "rejected: it misses a limit")
+        is_short = goal.shortfall_db(cost)
         return Trial(
             label, passes, cost, f"rejected: below {goal.min_sqnr_db:.1f} dB" if is_short else ""
         )
@@ -192,7 +202,7 @@ class _Tuner:
             )
         request = self._task.request
         cost_model = self._defaults.catalog.parts.build("cost_model", request.cost_model)
-        floor = _floor_db(stock.accuracy) if request.min_sqnr_db is None else request.min_sqnr_db
+        floor = request.min_sqnr_db if request.has_limits else _floor_db(stock.accuracy)
         return Goal(floor, self._sram_limit_kib, cost_model.prefers_less_memory)
 
     def _tell(self, tried: Tried[Passes, Report], total: int) -> None:

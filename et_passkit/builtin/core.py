@@ -43,6 +43,7 @@ def _legalising(name: str, summary: str, traits: str, *after: str, **fields: Any
 
 
 _calibrated = partial(_pass, folder="calibration.passes", calibrated="quantized")
+_remedy = partial(_calibrated, remedy=True)
 ON_BOTH_SIDES = [
     PassSpec(
         _CLEANUP,
@@ -53,6 +54,13 @@ ON_BOTH_SIDES = [
     _pass("fold_batch_norm", "Fold batch norm into the convolution or linear layer before it"),
 ]
 FOR_SPEED = [
+    _pass(
+        "fold_pixel_scaling",
+        "Fold the normalising of an image of bytes into the first convolution",
+        "fold_batch_norm",
+        before=["core.fold_padding"],
+        options={"pixels_at_once": 1},
+    ),
     _pass(
         "fold_padding",
         "Fold zero padding into the convolution after it",
@@ -83,7 +91,7 @@ LEGALISING = [
         options={"leak": _MASK_LEAK, "expands_attention": True},
         approximates=_MASK_LEAK,
     ),
-    _pass("unroll_recurrent", "Write an LSTM, GRU or RNN as linear layers and gates"),
+    _legalising("unroll_recurrent", "Write an LSTM, GRU or RNN as linear layers and gates", "cell"),
     _legalising(
         "explicit_padding",
         "Give a convolution's padding in numbers, or as a pad before it",
@@ -172,6 +180,40 @@ CALIBRATED = [
     _calibrated(
         "calibrate_masks", "Make marked masks as shallow as the data allow", calibrated="float"
     ),
+    _calibrated(
+        "separate_outputs",
+        "Keep the ranges of an output's parts apart, where one scale would lose one",
+        "calibrate_masks",
+        calibrated="float",
+    ),
+    _remedy(
+        "widen_state",
+        "Give the loop of a model's state more bits",
+        "separate_outputs",
+        calibrated="float",
+    ),
+    _remedy(
+        "equalize_channels",
+        "Bring a layer's channels to one range, and let the next layer undo that",
+        "widen_state",
+        calibrated="float",
+        assumes_finite=True,
+    ),
+    _remedy(
+        "fit_ranges",
+        "Give scales of 8 bits the range with the least error in what is read",
+        "equalize_channels",
+        calibrated="observed",
+    ),
+    _calibrated(
+        "keep_bytes", "Give each value of a uint8 input a code", "fit_ranges", calibrated="observed"
+    ),
+    _calibrated(
+        "tie_feedback",
+        "Give state that is fed back one scale at both ports",
+        *("fit_ranges", "leave_headroom"),
+        calibrated="observed",
+    ),
     _calibrated("leave_headroom", "Widen ranges of over 8 bits by half", calibrated="observed"),
     _calibrated("fit_biases", "Widen a channel's scale until its bias fits"),
     _calibrated(
@@ -188,11 +230,20 @@ CALIBRATED = [
         "Let the weights not yet rounded make up for each error",
         *("fit_biases", "share_weight_scales", "coarsen_weights"),
     ),
+    _remedy(
+        "correct_biases",
+        "Move each bias by its layer's mean error",
+        *("tie_feedback", "share_weight_scales", "coarsen_weights", "round_weights"),
+    ),
 ]
 PARTS: list[tuple[Any, str, str, str]] = [
     ("cost_model", "operations", "precision.counting:Operations", "A count of multiplications"),
     ("reader", "photographs", "data.photographs:PhotographReader", "A folder of photographs"),
     ("reader", "tensors", "data.tensors:TensorReader", "Arrays in .npy, .npz and .pt files"),
+    ("reader", "recordings", "data.recordings:RecordingReader", "Sound in WAV and FLAC files"),
+    ("reader", "text", "data.text:TextReader", "Lines of text, through a tokenizer"),
+    ("metric", "top1", "accuracy.metrics:Top1", "Rows whose best class is their label"),
+    ("metric", "top5", "accuracy.metrics:Top5", "Rows whose label is among the best five"),
     ("metric", "sqnr", "accuracy.metrics:Sqnr", "Signal to noise in dB, of the worst output"),
     ("metric", "cosine", "accuracy.metrics:Cosine", "Cosine similarity, of the worst output"),
     ("metric", "agreement", "accuracy.metrics:Agreement", "Rows with the float model's class"),

@@ -3,8 +3,10 @@
 from et_passkit.calibration.base import CalibratedPass, Calibration
 from et_passkit.calibration.statistics import Gram, Histogram, Means, Ranges, Statistic
 from et_passkit.calibration.weights import Rounded, Weight
+from et_passkit.verification.abreast import Abreast
 
 __all__ = [
+    "Abreast",
     "CalibratedPass",
     "Calibration",
     "Gram",

@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from et_passkit.calibration.base import CalibratedPass, Calibration
+from et_passkit.calibration.base import CalibratedPass, Calibration, Conditions
+from et_passkit.calibration.referee import MOST_MEASURED, Referee
 from et_passkit.calibration.statistics import Watch, gather
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.step import Step
@@ -17,17 +18,11 @@ from et_passkit.engine.comparison import Difference, same_program
 from et_passkit.engine.internals import pytree
 from et_passkit.planning.schedule import Schedule
 from et_passkit.quantization.pt2e import Pt2e, with_own_observers
-from et_passkit.quantization.scheme import Scheme
-from et_passkit.quantization.unrounded import unrounded
 from et_passkit.reporting.records import Verdict
 from et_passkit.running.applying import Applied, context_of
 from et_passkit.running.runner import Runner, Undone
-from et_passkit.verification import outputs
 from et_passkit.verification.evaluator import CannotRun
-from et_passkit.verification.interpreter import Eager
 from et_passkit.verification.noise import EXACT_DB
-
-_MOST_MEASURED = 8  # Batches, for one figure.
 
 
 class CalibratedRunner(Runner):
@@ -39,13 +34,14 @@ class CalibratedRunner(Runner):
         program: Program,
         example: Call,
         pt2e: Pt2e,
-        scheme: Scheme | None,
+        conditions: Conditions,
         batches: Sequence[Call],
         floats: Mapping[str, Any],
     ) -> None:
         inputs = pytree.tree_leaves(example)
         super().__init__(schedule.with_settings(reproducers=None), program, inputs)
-        self._pt2e, self._scheme, self._batches, self._floats = pt2e, scheme, batches, floats
+        self._pt2e, self._conditions = pt2e, conditions
+        self._batches, self._floats = batches, floats
         self._watched: dict[tuple[str, Program], tuple[CalibratedPass[Any], Watch]] = {}
 
     def run(self, steps: Sequence[Step]) -> Program:
@@ -104,39 +100,34 @@ class CalibratedRunner(Runner):
         return built, Watch(seen, built.learns_from)
 
     def _calibration(self, graph_pass: CalibratedPass[Any]) -> Calibration:
-        def batches() -> list[list[Any]]:
-            return list(map(pytree.tree_leaves, self._some(graph_pass, is_learned=True)))
+        def batches(count: int) -> list[list[Any]]:
+            learned = filter(graph_pass.learns_from, range(len(self._batches)))
+            return [pytree.tree_leaves(self._batches[k]) for k in itertools.islice(learned, count)]
 
-        return Calibration(self._scheme, self._floats, batches)
-
-    def _some(self, graph_pass: CalibratedPass[Any], is_learned: bool) -> list[Call]:
-        indices = (k for k in range(len(self._batches)) if graph_pass.learns_from(k) == is_learned)
-        return [self._batches[k] for k in itertools.islice(indices, _MOST_MEASURED)]
+        return Calibration(self._conditions, self._floats, batches)
 
     def _verify(self, step: Step, difference: Difference) -> Verdict:
         is_provable = step.spec.calibrated == "float" and self._pass.keeps_meaning
         if is_provable or not self._settings.verify:
             return super()._verify(step, difference)
-        held_out = self._some(self._pass, is_learned=False)
-        calls = held_out or self._some(self._pass, is_learned=True)
-        batches = list(map(pytree.tree_leaves, calls))
+        # Before the graph is quantized, a remedy may pay only with those that follow it.
+        if step.spec.remedy and step.spec.calibrated != "quantized":
+            return Verdict("verified")
+        data = self._batches, self._conditions.feedback, self._pass.learns_from
         try:
-            expected = list(map(unrounded(difference.before, self._floats), batches))
+            referee = Referee(difference.before, self._floats, *data)
         except CannotRun as error:
             return Verdict("unchecked", f"the model cannot be run: {error}")
 
         def sqnr_db(program: Program) -> float:
             try:
-                run = Eager(self._quantized(step, program))
-                return outputs.worst_db(expected, list(map(run, batches)))
+                return referee.sqnr_db(self._quantized(step, program))
             except Exception:  # An observer may refuse a range that the pass is there to mend.
                 return -EXACT_DB
 
         old, new = sqnr_db(difference.before), sqnr_db(difference.after)
-        data = f"{len(calls)} {'held-out' if held_out else 'calibration'} batch"
-        figures = f"on {data}{'es' * (len(calls) > 1)}, SQNR goes from {old:.1f} to {new:.1f} dB"
-        chance = outputs.chance_db(outputs.compare(expected, expected))
-        if new < old - self._pass.allowed_loss_db - chance:
+        figures = f"on {referee.data}, SQNR goes from {old:.1f} to {new:.1f} dB"
+        if new < old - self._pass.allowed_loss_db - referee.chance_db:
             (draft := Draft(difference.before)).remark(self._anchor, f"left as it was: {figures}")
             raise Undone(*draft.remarks)
         return Verdict("verified" if new > -EXACT_DB else "unchecked", f"quantized, {figures}")
@@ -144,9 +135,7 @@ class CalibratedRunner(Runner):
     def _quantized(self, step: Step, program: Program) -> Program:
         """What the vendor's remaining steps would make of it."""
         if step.spec.calibrated == "float":
-            return self._pt2e.converted(
-                self._pt2e.observed(program, self._batches[:_MOST_MEASURED])
-            )
+            return self._pt2e.converted(self._pt2e.observed(program, self._batches[:MOST_MEASURED]))
         if step.spec.calibrated == "observed":
             return self._pt2e.converted(with_own_observers(program))
         return program

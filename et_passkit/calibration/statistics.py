@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
+from et_passkit.data.streams import has_state
 from et_passkit.engine.forks import weight_nodes
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import arguments, op_name
@@ -61,19 +62,25 @@ class Histogram(Statistic):
     """The ``counts`` of finite values in equal bins from ``-limit`` to ``limit``.
 
     The limit is the least power of two that holds them, so the order of batches does not matter.
+    ``zeros`` counts the values that are exactly zero, which are also in their bin.
     """
 
     def __init__(self, bins: int = 2048) -> None:
         self.counts, self.limit = torch.zeros(bins, dtype=torch.int64), 2.0**-24
+        self.zeros = 0
 
     def add(self, node: Node, operands: Mapping[Node, Any], result: Any) -> None:
-        values, bins = result[result.isfinite()].double(), len(self.counts)
-        while values.numel() and values.abs().max() >= self.limit:
+        values, bins = result.flatten().float(), len(self.counts)
+        if not values.sum().isfinite():
+            values = values[values.isfinite()]
+        largest = float(values.abs().max()) if values.numel() else 0.0
+        while largest >= self.limit:
             halved = (2 * torch.arange(bins) + 1 + bins) // 4
             self.counts = torch.zeros_like(self.counts).index_add_(0, halved, self.counts)
             self.limit *= 2
-        places = ((values / self.limit + 1) * bins / 2).long().clamp(max=bins - 1)
-        self.counts += places.bincount(minlength=bins)
+        places = (values * (bins / 2 / self.limit)).add_(bins % 2 / 2).floor_().int() + bins // 2
+        self.counts += places.clamp_(max=bins - 1).bincount(minlength=bins)
+        self.zeros += len(values) - int(values.count_nonzero())
 
 
 @dataclass
@@ -127,9 +134,10 @@ def gather(
 
     run = unrounded(program, floats, show)
     stored = [(n, floats.get(str(n.target), program.stored(n))) for n in weight_nodes(program)]
+    is_stream = has_state(program, {})
     for index, batch in enumerate(batches):
         active[:] = (watch for watch in watches if watch.learns_from(index))
-        if active:
+        if active or is_stream:  # State moves with every frame.
             inputs = pytree.tree_leaves(batch)
             with torch.no_grad():
                 for node, item in (*stored, *zip(program.user_inputs(), inputs, strict=True)):

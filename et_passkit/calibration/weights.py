@@ -92,10 +92,7 @@ class Weight:
 
     @property
     def _bias(self) -> Node | None:
-        node = (
-            operand(self._bias_quantize) if self._bias_quantize else arguments(self.layer)["bias"]
-        )
-        return node if node and _is_own(node, self.program) else None
+        return stored_bias(self.layer, self.program)
 
     def _scales(self, quantize: Node) -> Tensor:
         return self.program.stored(arguments(quantize)["scales"])
@@ -115,6 +112,14 @@ def weights_of(program: Program, floats: Mapping[str, Tensor] | None = None) -> 
             yield Weight(program, layer, weight, values.detach(), bias)
 
 
+def stored_bias(layer: Node, program: Program) -> Node | None:
+    """A layer's own bias in float, behind its rounding if it has any."""
+    node = arguments(layer)["bias"]
+    while node is not None and (is_quantize(node) or is_dequantize(node)) and len(node.users) == 1:
+        node = operand(node)
+    return node if node and not program.in_branch(layer) and is_own(node, program) else None
+
+
 def _own_quantize(dequantize: Node | None, program: Program) -> Node | None:
     if dequantize is None or not is_dequantize(dequantize):
         return None
@@ -123,13 +128,13 @@ def _own_quantize(dequantize: Node | None, program: Program) -> Node | None:
         return None
     args = arguments(quantize)
     is_private = len(quantize.users) == len(dequantize.users) == 1
-    if not (is_private and _is_own(operand(quantize), program)) or args["axis"] != 0:
+    if not (is_private and is_own(operand(quantize), program)) or args["axis"] != 0:
         return None
     zero_points = args["zero_points"]
     return quantize if zero_points is None or not program.stored(zero_points).any() else None
 
 
-def _is_own(node: Node, program: Program) -> bool:
+def is_own(node: Node, program: Program) -> bool:
     """Whether it is stored, never changes, and has one reader."""
     if node.op != "get_attr" or node.target in program.mutated:
         return False

@@ -138,6 +138,16 @@ def lower(
     quantized_io: Annotated[
         bool, typer.Option("--quantized-io", help="Take and give integers, not floats.")
     ] = False,
+    camera: Annotated[
+        bool,
+        typer.Option(
+            "--camera", help="Take the image as bytes, and apply --mean and --std inside."
+        ),
+    ] = False,
+    feedback: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=OUTPUT", help="State that is fed back, by positions from 0."),
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(help="Write a report: JSON if the name ends in .json, else HTML.")
     ] = None,
@@ -149,7 +159,7 @@ def lower(
         typer.Option(
             metavar="PRESET",
             help="One that 'et-passkit presets' lists, or auto for the fastest mix that reaches "
-            "--min-sqnr.",
+            "--min-sqnr or --limit.",
         ),
     ] = None,
     override: Annotated[
@@ -163,7 +173,7 @@ def lower(
         list[str] | None,
         typer.Option(
             metavar="[METHOD=]PATH",
-            help="Real inputs: a folder of photographs, or a .npy, .npz or .pt. Without "
+            help="Real inputs: photographs, recordings, text, or a .npy, .npz or .pt. Without "
             "--quantizer, implies --int8.",
         ),
     ] = None,
@@ -188,6 +198,13 @@ def lower(
     min_sqnr: Annotated[
         float | None,
         typer.Option(metavar="DB", help="Fail, and write no .pte, if an output is below this."),
+    ] = None,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="METRIC=LIMIT",
+            help="Likewise for a metric: top1=70%, or as a loss, top1=float-2%. Repeat for more.",
+        ),
     ] = None,
     enable: Enable = None,
     disable: Disable = None,
@@ -229,15 +246,18 @@ def lower(
             quantizer=_quantizer(quantizer, int8, bool(calibration) and plan_file is None),
             overrides=dict(map(_override, _names(override))),
             min_sqnr_db=min_sqnr,
+            limits=_settings("--limit", limit, "top1=70%"),
             metrics=_names(metric),
             simulator=simulator,
             cost_model=cost_model,
             estimates=True,
             quantized_io=quantized_io or None,
+            camera=camera or None,
             generate_etrecord=bool(etrecord),
         ),
         data={"calibration": calibration or [], "validation": validation or []},
         validates=not no_validation,
+        feedback=dict(map(_feedback, _names(feedback))) or None,
         reader=reader,
         reader_options=_settings("--reader-option", reader_option) | scaling,
         tune=tune or sram_limit is not None,
@@ -307,11 +327,11 @@ def _numbers(flag: str, text: str) -> list[float]:
         raise PasskitError(f"--{flag} {text} is not numbers, as in 0.485,0.456,0.406.") from error
 
 
-def _settings(flag: str, given: list[str] | None) -> dict[str, str]:
+def _settings(flag: str, given: list[str] | None, usual: str = "sram_kib=512") -> dict[str, str]:
     pairs = [text.partition("=") for text in given or ()]
     for name, equals, _ in pairs:
         if not equals:
-            raise PasskitError(f"{flag} {name} is not NAME=VALUE, as in sram_kib=512.")
+            raise PasskitError(f"{flag} {name} is not NAME=VALUE, as in {usual}.")
     return {name: setting for name, _, setting in pairs}
 
 
@@ -328,6 +348,14 @@ def _override(text: str) -> tuple[str, str]:
     if not module.strip():
         raise PasskitError(f"--override {text} is not MODULE=PRESET, as in encoder.head=float.")
     return module, preset
+
+
+def _feedback(text: str) -> tuple[int, int]:
+    taken, _, made = text.partition("=")
+    try:
+        return int(taken), int(made)
+    except ValueError as error:
+        raise PasskitError(f"--feedback {text} is not INPUT=OUTPUT, as in 1=1.") from error
 
 
 def main() -> None:

@@ -42,6 +42,7 @@ class Command:
     request: Request
     data: dict[str, list[str]]
     validates: bool
+    feedback: dict[int, int] | None
     reader: str | None
     reader_options: dict[str, Any]
     tune: bool
@@ -70,7 +71,12 @@ class Command:
             data = {
                 key: _paths(key, given, source.model) for key, given in self.data.items() if given
             }
-            source = replace(source, **data, **({} if self.validates else {"validation": False}))
+            source = replace(
+                source,
+                feedback=self.feedback,
+                **data,
+                **({} if self.validates else {"validation": False}),
+            )
             request = replace(self.request, constant_methods=constants)
             task = read(plan, source, request, self.reader, self.reader_options)
         self.outputs.check(sources)
@@ -85,7 +91,7 @@ class Command:
             if self.outputs.report:  # It shows where the accuracy went.
                 write(self.outputs.of_report(plan.report, title))
                 error.args = (f"{error} See {self.outputs.report}.",)
-            has_limit = any(request.of(name).min_sqnr_db is not None for name in task.unit.methods)
+            has_limit = any(request.of(name).has_limits for name in task.unit.methods)
             if has_limit or not self.compare:
                 raise
             warn(str(error))
@@ -101,11 +107,11 @@ class Command:
 
     def _checked_plan(self) -> Plan:
         """Everything that can be found wrong without torch."""
-        has_judge = self.data["validation"] or self.request.min_sqnr_db is not None
+        has_judge = self.data["validation"] or self.request.has_limits
         if not self.validates and (has_judge or self.request.metrics):
             raise PasskitError(
-                "--no-validation measures nothing. Leave it out to use --validation, --min-sqnr "
-                "or --metric."
+                "--no-validation measures nothing. Leave it out to use --validation, "
+                "--min-sqnr, --limit or --metric."
             )
         if self.plan_file:
             self._require_undecided(plan := et_passkit.load_plan(self.plan_file, **self.settings))
@@ -138,6 +144,7 @@ class Command:
             "--tune": self.tune,
             "--override": request.overrides,
             "--quantized-io": request.quantized_io and not saved.quantized_io,
+            "--camera": request.camera and not saved.camera,
         } | {f"--{key.replace('target_options', 'option')}": v for key, v in self.choices.items()}
         if flag := next((flag for flag, is_given in disagrees.items() if is_given), None):
             raise PasskitError(
@@ -150,8 +157,8 @@ class Command:
         from et_passkit.lowering.pipeline import run_pipeline
 
         once = task.request.changed(generate_etrecord=False)
-        if any(request.quantizer == AUTO for request in once.methods.values()):
-            once = once.changed(quantizer=INT8, mix=None, min_sqnr_db=None)  # Stock has no search.
+        if any(request.quantizer == AUTO for request in once.methods.values()):  # Stock has none.
+            once = once.changed(quantizer=INT8, mix=None, min_sqnr_db=None, limits=None)
         if self.tune:
             tuning = tuned(
                 *(replace(task, request=once), self.sram_limit),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import os
 import sys
 import warnings
@@ -33,8 +34,7 @@ def working(verbose: bool, narrates: bool = False) -> Iterator[Say]:
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always", PasskitWarning)
         screen = stack.enter_context(os.fdopen(os.dup(2), "w"))
-        if not verbose:
-            stack.enter_context(silenced())
+        stack.enter_context(_logging_shown() if verbose else silenced())
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
         bar = Progress(
             *columns,
@@ -62,6 +62,21 @@ def _print_warnings(caught: list[warnings.WarningMessage], verbose: bool) -> Non
     shown = (str(w.message) for w in caught if verbose or issubclass(w.category, PasskitWarning))
     for message in dict.fromkeys(shown):
         print(f"Warning: {message}", file=sys.stderr)
+
+
+@contextmanager
+def _logging_shown() -> Iterator[None]:
+    """Plugins log their compilers' summaries below ``et_passkit``."""
+    logger, handler = logging.getLogger("et_passkit"), logging.StreamHandler(sys.stdout)
+    level, logger.propagate = logger.level, False
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = True
 
 
 @contextmanager

@@ -45,6 +45,10 @@ class AccuracyError(PasskitError):
         self.sqnr_db, self.result, self.report = sqnr_db, result, result and result.report
 
 
+class UnfitModel(PasskitError):
+    """A pass has found that the model cannot ship as asked, which is no fault of the pass."""
+
+
 class PasskitWarning(UserWarning):
     """The work went on, but not in the way that the caller would expect."""
 

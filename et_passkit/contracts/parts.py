@@ -14,6 +14,8 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 CALIBRATE_MASKS, ROUND_WEIGHTS = "core.calibrate_masks", "core.round_weights"
 COARSEN_WEIGHTS = "core.coarsen_weights"
 _REFINING = ("core.leave_headroom", "core.fit_biases", ROUND_WEIGHTS)
+_REMEDIES = "core.widen_state", "core.equalize_channels", "core.fit_ranges", "core.correct_biases"
+_FOR_INT8 = "core.separate_outputs", "core.keep_bytes", *_REMEDIES
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,13 @@ class Preset:
 
     @property
     def all_passes(self) -> tuple[str, ...]:
-        """Its own, and the host's that go with any quantizer or with any but plain int8."""
-        ours = (CALIBRATE_MASKS, *_REFINING * (self.name != INT8)) if self.quantizes else ()
-        return *self.passes, *ours
+        """Its own, and the host's that go with any quantizer, with int8 or with the others."""
+        ours = (
+            CALIBRATE_MASKS,
+            "core.tie_feedback",
+            *(_FOR_INT8 if self.name == INT8 else _REFINING),
+        )
+        return *self.passes, *ours * self.quantizes
 
 
 VENDORS_INT8 = Preset(INT8, "The vendor's own 8-bit quantizer")

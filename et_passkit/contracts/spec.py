@@ -93,6 +93,8 @@ class PassSpec:
             nowhere else. With ``scopes=["delegate"]`` the default is the first.
         calibrated: For a `CalibratedPass`, the graph that it is given: the float one, the one with
             the quantizer's observers, or the quantized one before its weights are folded.
+        remedy: The calibrated pass runs only for a model that quantization has harmed. All such
+            passes are tried together, and are kept if held-out batches show a gain.
         takes: For an option whose default does not show its type: a type such as ``int | None``,
             or a function that raises `PasskitError` for a wrong setting.
     """
@@ -119,6 +121,7 @@ class PassSpec:
     context: Lazy | None = None
     seam: str | None = None
     calibrated: Calibrated | None = None
+    remedy: bool = False
     takes: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -155,6 +158,8 @@ class PassSpec:
             )
         if self.calibrated not in (None, *CALIBRATED):
             raise unknown("PassSpec", "calibrated graph", self.calibrated, CALIBRATED)
+        if self.remedy and not self.calibrated:
+            raise PasskitError(f"{self.name} is a remedy. Name its graph in calibrated=.")
 
     @property
     def namespace(self) -> str:

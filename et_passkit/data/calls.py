@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import PasskitError
+from et_passkit.data.labels import Labels, without_label
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import value
 from et_passkit.engine.program import Program
@@ -45,15 +46,48 @@ class _Spool(Sequence[Call]):
         return pytree.tree_unflatten(leaves, self._trees[position])
 
 
+def on_disk(calls: Iterable[Call]) -> Sequence[Call]:
+    return _Spool(calls)
+
+
 def checked_calls(
-    program: ExportedProgram, example: Call, batches: Iterable[Any], purpose: str
-) -> Sequence[Call]:
-    """They can be read many times, and alike. ``purpose`` is the name of the user's argument."""
-    calls = _checked(program, example, batches, purpose)
-    return list(calls) if isinstance(batches, list | tuple) else _Spool(calls)
+    program: ExportedProgram, example: Call, sources: Sequence[Iterable[Any]], purpose: str
+) -> tuple[Sequence[Call], Labels | None]:
+    """The batches of all sources, which can be read many times, and their labels if all have one.
+
+    ``purpose`` is the name of the user's argument.
+    """
+    labels: list[Any] = []
+    calls = _checked(program, example, sources, purpose, labels)
+    is_held = all(isinstance(one, list | tuple) for one in sources)
+    kept = list(calls) if is_held else _Spool(calls)
+    if any(label is None for label in labels):
+        return kept, None
+    counts = [own.folders for own in map(_labels_of, sources) if own and own.folders]
+    return kept, Labels(labels, min(counts, default=None))
 
 
-def _checked(program: ExportedProgram, example: Call, batches: Any, purpose: str) -> Iterator[Call]:
+def _checked(
+    program: ExportedProgram, example: Call, sources: Sequence[Any], purpose: str, labels: list[Any]
+) -> Iterator[Call]:
+    expected = [value(node) for node in Program(program).user_inputs()]
+    pairs = (pair for batches in sources for pair in _labelled(batches, len(expected), purpose))
+    for count, (batch, label) in enumerate(pairs, 1):
+        call = in_order_of(example, as_call(batch))
+        if problem := input_mismatch(pytree.tree_leaves(call), expected):
+            raise PasskitError(
+                f"{purpose.title()} batch {count} does not fit the model: {problem}. Each batch "
+                "is a tuple like the example inputs. Labels, which are integers, may follow them."
+            )
+        require_finite(call, f"{purpose.title()} batch {count}", example)
+        leaves, tree = pytree.tree_flatten(call)
+        labels.append(label)
+        yield pytree.tree_unflatten(list(map(in_dim_order_of, leaves, expected)), tree)
+    if not labels:
+        raise PasskitError(f"{purpose} is empty. Give some batches.")
+
+
+def _labelled(batches: Any, inputs: int, purpose: str) -> Iterable[tuple[Any, Any]]:
     if isinstance(batches, torch.Tensor):
         raise PasskitError(f"{purpose} is one tensor. Give a list of batches, such as [tensor].")
     if isinstance(batches, Mapping | int | float):
@@ -61,20 +95,25 @@ def _checked(program: ExportedProgram, example: Call, batches: Any, purpose: str
             f"{purpose} is a {type(batches).__name__}. Give a list of batches, each like the "
             "example inputs."
         )
-    expected = [value(node) for node in Program(program).user_inputs()]
-    count = 0
-    for count, batch in enumerate(batches, 1):
-        call = in_order_of(example, as_call(batch))
-        if problem := input_mismatch(pytree.tree_leaves(call), expected):
-            raise PasskitError(
-                f"{purpose.title()} batch {count} does not fit the model: {problem}. "
-                "Each batch is a tuple like the example inputs, without labels."
-            )
-        require_finite(call, f"{purpose.title()} batch {count}", example)
-        leaves, tree = pytree.tree_flatten(call)
-        yield pytree.tree_unflatten(list(map(in_dim_order_of, leaves, expected)), tree)
-    if not count:
-        raise PasskitError(f"{purpose} is empty. Give some batches.")
+    if labels := _labels_of(batches):
+        return zip(batches, labels.batches, strict=True)
+    return (without_label(batch, inputs) for batch in batches)
+
+
+def _labels_of(batches: Any) -> Labels | None:
+    return found if isinstance(found := getattr(batches, "labels", None), Labels) else None
+
+
+def only_tensor(call: Call, data: str) -> tuple[torch.Tensor, Callable[[torch.Tensor], Call]]:
+    """A call's one tensor, and a function that gives the call with another in its place."""
+    leaves, tree = pytree.tree_flatten(call)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if len(tensors) != 1:
+        raise PasskitError(
+            f"{data} suit a model with one input, and this has {len(tensors)}. Give arrays."
+        )
+    (own,) = tensors
+    return own, lambda new: pytree.tree_unflatten([new if x is own else x for x in leaves], tree)
 
 
 def in_order_of(example: Call, call: Call) -> Call:
@@ -123,6 +162,16 @@ def plainly_strided(call: Call) -> Call:
     return pytree.tree_map(
         lambda x: x if is_plain(x) else laid_out(x.detach(), plain_order(x)), call
     )
+
+
+def with_distinct_tensors(call: Call) -> Call:
+    """The call itself, unless it has one tensor twice. Export would read both from one input."""
+    leaves, tree = pytree.tree_flatten(call)
+    first = {id(x): k for k, x in reversed(list(enumerate(leaves))) if isinstance(x, torch.Tensor)}
+    if repeated := [k for k, x in enumerate(leaves) if first.get(id(x), k) != k]:
+        own = [x.detach().clone() if k in repeated else x for k, x in enumerate(leaves)]
+        return pytree.tree_unflatten(own, tree)
+    return call
 
 
 def spread(batches: Sequence[Any], count: int) -> list[Any]:

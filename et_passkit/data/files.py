@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,8 @@ import msgspec
 from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import PasskitError, describe, did_you_mean
-from et_passkit.data.calls import Call, checked_calls
+from et_passkit.data.calls import Call, checked_calls, on_disk
+from et_passkit.data.labels import Labels
 from et_passkit.planning.discovery import HOST
 from et_passkit.planning.parts import Parts
 from et_passkit.toolchain.parts import Reader
@@ -54,12 +54,13 @@ class Files:
 
     def read(
         self, paths: Sequence[Path], program: ExportedProgram, example: Call, purpose: str
-    ) -> Sequence[Call]:
+    ) -> tuple[Sequence[Call], Labels | None]:
         program = copy.copy(program)
         program.example_inputs = tuple(example)
         try:
-            batches = itertools.chain.from_iterable(self._read(p, program, purpose) for p in paths)
-            return checked_calls(program, example, batches, purpose)
+            sources = [self._read(path, program, purpose) for path in paths]
+            calls, labels = checked_calls(program, example, sources, purpose)
+            return on_disk(calls) if isinstance(calls, list) else calls, labels
         except Exception as error:
             names = ", ".join(map(str, paths))
             message = f"The {purpose} data {names} cannot be used: {describe(error)}"
@@ -93,8 +94,10 @@ class Files:
         """A plugin's is chosen only where the host has none, so installing it changes nothing."""
         found = {file.suffix.lower() for file in files_in(path) if not is_hidden(file, path)}
         offers = self.parts.offers["reader"]
-        taken = {name: self.parts.build("reader", name).suffixes for name in offers}
+        readers = {name: self.parts.build("reader", name) for name in offers}
+        taken = {name: reader.suffixes for name, reader in readers.items()}
         able = [name for name in offers if not found.isdisjoint(taken[name])]
+        able = [name for name in able if not readers[name].is_last_resort] or able
         able = [name for name in able if offers[name].distribution == HOST] or able
         if not able and path.is_file():
             kinds = " ".join(sorted({suffix for own in taken.values() for suffix in own}))

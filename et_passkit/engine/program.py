@@ -181,6 +181,11 @@ class Program:
     def outputs(self) -> list[Any]:
         return internals.pytree.tree_leaves(self.graph.output_node().args[0])
 
+    def user_outputs(self) -> list[Any]:
+        """Those that the caller gets, without the new values of state."""
+        pairs = zip(self.outputs(), self.write_backs(), strict=True)
+        return [node for node, target in pairs if target is None]
+
     @functools.cached_property
     def _input_specs(self) -> dict[str, InputSpec]:
         assert self.exported is not None

@@ -15,6 +15,7 @@ from et_passkit.contracts.errors import PassError, PasskitError, describe, warn
 from et_passkit.contracts.parts import COARSEN_WEIGHTS
 from et_passkit.contracts.spec import AUTO, INT8
 from et_passkit.data.calls import is_held_out
+from et_passkit.data.streams import in_closed_loop
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.lowering.lowered import Lowered, history_of
@@ -69,7 +70,8 @@ def run_searching(
             if not unit.is_named:
                 vars(report).update(vars(best.report))
                 return Lowered(best, history, report), accounts
-            judged = replace(method, validation=history.unit.methods[name].validation)
+            made = history.unit.methods[name]
+            judged = replace(method, validation=made.validation, labels=made.labels)
             unit = replace(unit, methods={**unit.methods, name: judged})
             request = replace(
                 request, methods={**request.methods, name: history.routes[name].request}
@@ -88,18 +90,21 @@ class _Auto:
         )
         self._calibration, self._holds_out = list(method.batches), not method.validation
         if self._holds_out:  # A search must not judge on what it has fitted.
-            held = [call for k, call in enumerate(self._calibration) if is_held_out(k)]
+            places = list(filter(is_held_out, range(len(self._calibration))))
+            held, labels = [self._calibration[k] for k in places], method.labels.get("calibration")
             self._calibration = [c for k, c in enumerate(self._calibration) if not is_held_out(k)]
             if not held:
                 raise PasskitError(
                     "'auto' would have one batch to calibrate on and to judge by. Give several in "
                     "calibration=, or some in validation=."
                 )
-            method = replace(method, validation=held)
+            method = replace(
+                method, validation=held, labels={"validation": labels and labels.at(places)}
+            )
         self._method, self._budget_db = method, request.min_sqnr_db or 0.0
         self._validation = list(map(pytree.tree_leaves, method.validation or ()))
         self._target = request.targets[0].catalog.target
-        self._search = Search(self._lower, self._cost, Goal(self._budget_db), _MOST_LOWERINGS)
+        self._search = Search(self._lower, self._cost, Goal(request.min_sqnr_db), _MOST_LOWERINGS)
         self._planner: Planner | None = None
 
     def run(self) -> tuple[Lowered, Quantization]:
@@ -112,7 +117,12 @@ class _Auto:
     def _proposals(self) -> Iterator[list[_Proposal]]:
         wide, trials = self._target.wide_preset, self._search.trials
         unfolded = self._in_int8(wide) if wide else None
-        if not unfolded or self._fake_quantized_db(unfolded) >= self._budget_db - _DOUBT_DB:
+        is_unknown = self._request.min_sqnr_db is None
+        if (
+            not unfolded
+            or is_unknown
+            or self._fake_quantized_db(unfolded) >= self._budget_db - _DOUBT_DB
+        ):
             yield [_Proposal(INT8, SavedMix(INT8, self._holds_out))]
             if self._meets_budget(trials[-1]):
                 yield from self._mixes(trials[-1], self._made(trials[-1]).unfolded)
@@ -130,6 +140,7 @@ class _Auto:
             # The backend's and the wide layers' noise, which the preview lacks.
             unseen, best = noise_of(_sqnr_db(start)) - planner.noise(()), start
             while not trials[-1].error:
+                self._budget_db = self._needed_db()
                 if len(trials) == _MOST_LOWERINGS - 1 and best is start:
                     margin = _LAST_MARGIN_DB
                 moves = planner.within(noise_of(self._budget_db + margin) / factor - unseen)
@@ -179,7 +190,9 @@ class _Auto:
         first, *others = self._request.targets
         presets = first.catalog.parts.presets
         steps = first.adding(presets[name] for name in {INT8, wide} & presets.keys()).steps
-        floats = tuple(step for step in steps if step.spec.calibrated in (None, "float"))
+        floats = tuple(
+            s for s in steps if s.spec.calibrated in (None, "float") and not s.spec.remedy
+        )
         quiet = Schedule(first.catalog, Settings(False, first.settings.on_failure), floats)
         request = replace(
             self._request, targets=(quiet, *others), mix=SavedMix(INT8, self._holds_out)
@@ -187,9 +200,11 @@ class _Auto:
         return run_stretch(self._method, request, pre_quant, calibrate, quantize).unfolded
 
     def _fake_quantized_db(self, unfolded: Program) -> float:
-        runs = Eager(Program(self._method.model)), Eager(unfolded)
+        programs = Program(self._method.model), unfolded
+        runs = (in_closed_loop(Eager(one), self._method.feedback) for one in programs)
         try:
-            return worst_db(*(list(map(run, self._validation)) for run in runs))
+            expected, actual = (list(map(run, self._validation)) for run in runs)
+            return worst_db(expected, actual)
         except CannotRun:  # The lowering will say why nothing can be measured.
             return math.inf
 
@@ -197,7 +212,19 @@ class _Auto:
         return history_of(trial.result).unit.methods[self._method.name]
 
     def _meets_budget(self, trial: _Trial) -> bool:
-        return _sqnr_db(trial) >= self._budget_db
+        cost = trial.result.report.cost
+        return bool(cost and not (cost.shortfall or self._search.goal.shortfall_db(cost)))
+
+    def _needed_db(self) -> float:
+        """Limits on metrics as an SQNR, by the errors of the lowering that came nearest to them."""
+        if not self._request.limits:
+            return self._budget_db
+        trials = self._search.trials
+        analyses = ((trial, self._made(trial).analysis) for trial in trials)
+        rooms = {trial: analysis.room_db() for trial, analysis in analyses if analysis}
+        nearest = min(rooms, key=lambda trial: abs(rooms[trial]))
+        missed = (_sqnr_db(t) + _DOUBT_DB for t in trials if not self._meets_budget(t))
+        return max(_sqnr_db(nearest) - rooms[nearest], self._request.min_sqnr_db or 0.0, *missed)
 
     def _cost(self, trial: _Trial) -> Cost:
         """It is our count, unless the vendor's is by operator. Another may not be of time."""

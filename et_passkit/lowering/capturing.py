@@ -11,8 +11,16 @@ import torch
 from torch.export import ExportedProgram
 
 from et_passkit.contracts.errors import PasskitError, one_line
-from et_passkit.data.calls import Call, as_call, checked_calls, plainly_strided
+from et_passkit.data.calls import (
+    Call,
+    as_call,
+    checked_calls,
+    on_disk,
+    plainly_strided,
+    with_distinct_tensors,
+)
 from et_passkit.data.files import Files
+from et_passkit.data.streams import checked_feedback, with_float_states
 from et_passkit.engine import Program, arguments, is_tensor, value
 from et_passkit.engine.forks import runnable_copy
 from et_passkit.engine.internals import copy_on_write, pytree
@@ -38,6 +46,7 @@ class Source:
     dynamic_shapes: Any = None
     calibration: Any = None
     validation: Any = None
+    feedback: Any = None
 
 
 def capture(name: str, source: Source, schedule: Schedule, files: Files, weights: Copies) -> Method:
@@ -54,18 +63,27 @@ def capture(name: str, source: Source, schedule: Schedule, files: Files, weights
     if not isinstance(model, torch.nn.Module) or any(part.training for part in model.modules()):
         _require_inference(Program(program))
 
+    feedback = checked_feedback(
+        {} if source.feedback is None else source.feedback, Program(program)
+    )
+    labels = {}
+
     def calls(given: Any, purpose: str) -> Any:
         if given is None or (given is False and purpose == "validation"):
             return () if given is None else False
         if paths := paths_in(given):
-            return files.read(paths, program, example, purpose)
-        return checked_calls(program, example, given, purpose)
+            found, labels[purpose] = files.read(paths, program, example, purpose)
+        else:
+            found, labels[purpose] = checked_calls(program, example, [given], purpose)
+        return on_disk(with_float_states(Program(program), found, feedback)) if feedback else found
 
     return Method.of(
         *(name, _with_own_weights(program, weights), example),
         dynamic_shapes=dynamic_shapes,
         calibration=calls(source.calibration, "calibration"),
         validation=calls(source.validation, "validation"),
+        labels=labels,
+        feedback=feedback,
         origin=origin,
     )
 
@@ -99,7 +117,7 @@ def exported(model: Any, inputs: Any, shapes: Any) -> tuple[ExportedProgram, Cal
         )
     if inputs is None:
         raise PasskitError("A module needs example inputs, such as (torch.randn(1, 3, 224, 224),).")
-    example = plainly_strided(given := as_call(inputs))
+    example = with_distinct_tensors(plainly_strided(given := as_call(inputs)))
     try:
         if example is not given and isinstance(shapes, torch.export.ShapesCollection):
             shapes = shapes.dynamic_shapes(model, *given)  # It knows tensors by their identity.

@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from et_passkit.accuracy.execution import DELEGATE
-from et_passkit.engine.ops import op_name, written_as
+from et_passkit.data.streams import Feedback
+from et_passkit.engine.forks import weight_nodes
+from et_passkit.engine.ops import op_name, operand, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
 from et_passkit.reporting.records import Remark
 
 # What any lowered program has around its delegates, and so is no work left on the CPU.
 _GLUE = (DELEGATE, "getitem", "quantize", "dequantize", "sym_size")
+_CARRYING = ("quantize", "dequantize", "copy", "clone", "alias")
 
 
 def cpu_nodes(lowered: ExportedProgram) -> list[Node]:
     calls = (node for node in Program(lowered).nodes() if node.op == "call_function")
     return [node for node in calls if op_name(node) not in _GLUE]
+
+
+def state_kernels(lowered: ExportedProgram, feedback: Feedback) -> dict[str, int]:
+    """The CPU's calls that only carry state to the model's layers and back, counted by operator."""
+    program = Program(lowered)
+    inputs, outputs = program.user_inputs(), program.user_outputs()
+    reads = [node for node in weight_nodes(program) if program.state_name(node) in program.mutated]
+    names = set(map(program.state_name, reads))
+    pairs = zip(program.outputs(), program.write_backs(), strict=True)
+    writes = [node for node, target in pairs if target in names]
+    found = set()
+    for node in [*reads, *(inputs[k] for k in feedback)]:
+        pending = list(node.users)
+        while pending:
+            if op_name(user := pending.pop()) in _CARRYING and user not in found:
+                found.add(user)
+                pending += user.users
+    for node in [*writes, *(outputs[k] for k in feedback.values())]:
+        while op_name(node) in _CARRYING:
+            found.add(node)
+            node = operand(node)
+    # The write to a buffer becomes a kernel when the program is serialised.
+    return dict(sorted(Counter([*map(op_name, found), *["copy"] * len(writes)]).items()))
 
 
 class Refusals:

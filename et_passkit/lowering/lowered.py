@@ -79,7 +79,7 @@ class Lowered(EdgeProgramManager):
         shared = {name: method.shared for name, method in self._history.unit.methods.items()}
         built = _serialised(self, first, config, shared)
         for name, method in self._history.unit.methods.items():
-            report_of(self, method).io = io_of(programs[name], method.codes)
+            report_of(self, method).io = io_of(programs[name], method.codes, method.feedback)
         plans = built.executorch_program.execution_plan
         kernels = {".".join(filter(None, (o.name, o.overload))) for p in plans for o in p.operators}
         delegates = [(n, d) for n, p in programs.items() for d in delegates_of(Program(p))]

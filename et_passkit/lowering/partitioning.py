@@ -61,7 +61,11 @@ def _alone(method: Method, route: Route) -> Method:
     (own, *others), request = route.vendors, route.request
     passes = stages.EdgePasses(own.schedule, EDGE_STAGES, method.inputs)
     passes.snapshots = []
-    codes = IntegerEdges(method.program, method.batches) if request.quantized_io else None
+    codes = (
+        IntegerEdges(method.program, method.batches, method.feedback)
+        if request.quantized_io
+        else None
+    )
     config = request.compile_config or own.toolchain.compile_config()
     constants = request.constant_methods
     with (

@@ -58,10 +58,10 @@ def calibrate(method: Method, route: Route) -> Method:
     if not method.calibration:
         require_finite(method.example, "Calibration batch 1, the example,")
     observed = route.calibrator(method).calibrate(method.rewritten)
-    if method.shared and sets_ranges(observed):
+    if method.shared and sets_ranges(observed.module):
         raise refuse_to_calibrate(method)
     is_guessing = not (method.calibration or route.request.is_trial)
-    if is_guessing and (sets_ranges(observed) or route.request.quantized_io):
+    if is_guessing and (sets_ranges(observed.module) or route.request.quantized_io):
         raise PasskitError(
             "The quantizer sets ranges from data, and has none. Give real inputs in calibration=, "
             "or --calibration. If the example is such an input, say so with calibration=[inputs]."

@@ -12,6 +12,7 @@ from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import AUTO, FLOAT, INT8
 from et_passkit.planning.saved import SavedMix
 from et_passkit.planning.schedule import Schedule
+from et_passkit.search.limits import read_limits
 
 if TYPE_CHECKING:
     from executorch.exir import EdgeCompileConfig
@@ -39,12 +40,14 @@ class Request:
     overrides: Mapping[str | type, str] | None = None
     mix: SavedMix | None = None
     min_sqnr_db: float | None = None
+    limits: Any = None
     metrics: Any = None
     simulator: str | None = None
     cost_model: str | None = None
     estimates: bool = False
     is_trial: bool = False
     quantized_io: bool | None = None
+    camera: bool | None = None
     compile_config: EdgeCompileConfig | None = None
     constant_methods: Mapping[str, Any] | None = None
     generate_etrecord: bool = False
@@ -71,6 +74,11 @@ class Request:
         return self.quantizer if isinstance(self.quantizer, str) else None
 
     @property
+    def has_limits(self) -> bool:
+        """Whether the user has said what accuracy will do."""
+        return self.min_sqnr_db is not None or bool(self.limits)
+
+    @property
     def searches(self) -> bool:
         return self.quantizer == AUTO and self.mix is None
 
@@ -81,6 +89,7 @@ class Request:
             target.catalog.require_toolchain()
         parts.find("simulator", self.simulator)
         parts.find("cost_model", self.cost_model)
+        read_limits(self.limits)
         if minimum is not None and not (isinstance(minimum, Real) and math.isfinite(minimum)):
             raise PasskitError(
                 f"min_sqnr_db is {minimum!r}. Give a number of decibels, such as 20."
@@ -93,9 +102,9 @@ class Request:
                 )
             return replace(self, mix=None)
         name = parts.preset_name(self.quantizer, may_be_auto=True)
-        if name == AUTO and minimum is None and self.mix is None:
+        if name == AUTO and not self.has_limits and self.mix is None:
             raise PasskitError(
-                "The quantizer 'auto' needs a budget. Add one, such as min_sqnr_db=20, or "
-                "--min-sqnr 20 on the command line."
+                "The quantizer 'auto' needs a budget. Add one, such as min_sqnr_db=20 or "
+                "limits={'top1': 'float-1%'}, or --min-sqnr 20 or --limit on the command line."
             )
         return replace(self, quantizer=name, mix=self.mix if name == AUTO else None)

@@ -86,20 +86,27 @@ def _explain(lowered: Lowered, progress: Progress, method: Method, route: Route)
 
 def _judge(lowered: Lowered, method: Method, route: Route) -> Method:
     report, minimum = report_of(lowered, method), route.request.min_sqnr_db
+
+    def is_noise(accuracy: Accuracy) -> bool:
+        return accuracy.is_ruined and not route.request.limits
+
     if method.crash:
         message = f"{method.crash.rstrip('.')}. {_IF_IT_CRASHES}"
     elif (accuracy := report.accuracy) is None:
         return method
+    elif missed := "; ".join(str(score) for score in accuracy.scores if score.shortfall):
+        was_searched = bool(report.quantization and report.quantization.candidates)
+        message = f"A limit is missed: {missed}. {_explained(accuracy, '', was_searched)}"
     elif _is_missed(accuracy, route):
         was_searched = bool(report.quantization and report.quantization.candidates)
         message = _explained(accuracy, f"below the {minimum:g} dB that was asked for", was_searched)
-    elif minimum is None and (accuracy.is_ruined or _is_backend_wrong(method)):
+    elif minimum is None and (is_noise(accuracy) or _is_backend_wrong(method)):
         disagrees = "and the backend disagrees with the graph that it was given"
-        problem = "which is mostly noise" if accuracy.is_ruined else disagrees
+        problem = "which is mostly noise" if is_noise(accuracy) else disagrees
         message = f"{_explained(accuracy, problem)} To accept it, set your own min_sqnr_db."
     else:
         return method
-    if minimum is not None or not route.request.is_trial:
+    if route.request.has_limits or not route.request.is_trial:
         raise AccuracyError(message, report.cost.sqnr_db if report.cost else None, lowered)
     warn(message)
     return method
@@ -114,9 +121,10 @@ def _is_missed(accuracy: Accuracy, route: Route) -> bool:
 
 
 def _explained(accuracy: Accuracy, problem: str, was_searched: bool = False) -> str:
+    part = f" in {accuracy.worst_part.name}" if accuracy.worst_part else ""
     sentences = [
-        f"The lowered model has an SQNR of {accuracy.sqnr_db:.1f} dB, {problem} "
-        f"({accuracy.method}).",
+        f"The lowered model has an SQNR of {accuracy.sqnr_db:.1f} dB{part}"
+        f"{problem and ', '}{problem} ({accuracy.method}).",
         f"The accuracy is lost {accuracy.place}.",
         _AFTER_A_SEARCH if was_searched else _ADVICE[accuracy.lost_in],
     ]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from et_passkit.accuracy.metrics import Measure, metrics_of
+from et_passkit.accuracy.metrics import USUAL, metrics_of
+from et_passkit.accuracy.scoring import Scorer
 from et_passkit.accuracy.simulation import Device
+from et_passkit.calibration.base import Conditions
 from et_passkit.calibration.calibrator import Calibrator
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.parts import COARSEN_WEIGHTS, ROUND_WEIGHTS, VENDORS_INT8, Preset
-from et_passkit.contracts.spec import INT8
+from et_passkit.contracts.spec import FLOAT, INT8
 from et_passkit.data.calls import is_held_out
 from et_passkit.engine.program import Program
 from et_passkit.lowering.request import Request
@@ -26,6 +28,7 @@ from et_passkit.quantization.pt2e import Pt2e
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.observer import Observer
 from et_passkit.running.audit import auditing
+from et_passkit.search.limits import read_limits
 from et_passkit.toolchain.base import Toolchain
 from et_passkit.toolchain.parts import CostModel
 
@@ -40,6 +43,18 @@ class Vendor:
     toolchain: Toolchain
     partitioner: Any
 
+    @property
+    def wide_preset(self) -> str | None:
+        """What a layer can have in place of int8. None if the quantizer cannot mix presets."""
+        presets, wide = (
+            self.schedule.catalog.parts.presets,
+            self.schedule.catalog.target.wide_preset,
+        )
+        can_mix = type(self.toolchain).mixed_quantizer is not Toolchain.mixed_quantizer
+        if can_mix or presets.get(INT8, VENDORS_INT8).quantizer:
+            return wide if wide in presets else FLOAT
+        return None
+
 
 @dataclass(frozen=True)
 class Route:
@@ -51,14 +66,15 @@ class Route:
     scheme: Scheme | None = None
     quantizer: Any = None
     cost_model: CostModel | None = None
-    metrics: Mapping[str, Measure] | None = None
+    scorer: Scorer = field(default_factory=Scorer)
 
     def calibrator(self, method: Method) -> Calibrator:
         own, batches = self.vendors[0], method.batches
         if self.request.mix and self.request.mix.holds_out:
             batches = [call for k, call in enumerate(batches) if not is_held_out(k)]
-        pt2e = Pt2e(own.toolchain, self.quantizer)
-        return Calibrator(own.schedule, pt2e, method.example, batches, self.scheme)
+        pt2e, wide = Pt2e(own.toolchain, self.quantizer, self.scheme), own.wide_preset
+        conditions = Conditions(self.scheme, wide, bool(self.request.quantized_io), method.feedback)
+        return Calibrator(own.schedule, pt2e, method.example, batches, conditions)
 
 
 @contextmanager
@@ -123,8 +139,12 @@ def _of_lower(method: Method, request: Request, tools: list[Toolchain], report: 
     cost_model = parts.build("cost_model", request.cost_model)
     is_asked = request.estimates or request.cost_model or SRAM in first.catalog.context.options
     cost_model = cost_model if cost_model and (is_asked or cost_model.is_cheap) else None
-    metrics = metrics_of(request.metrics, parts)
-    return Route(request, vendors, devices, scheme, quantizer, cost_model, metrics)
+    limits = read_limits(request.limits)
+    usual = {name: kind(first.catalog.context) for name, kind in USUAL.items() if method.validation}
+    asked, labels = metrics_of(request.metrics, parts, limits), method.labels.get("validation")
+    scorer = Scorer(asked, limits, usual, labels)
+    scorer.require_labels()
+    return Route(request, vendors, devices, scheme, quantizer, cost_model, scorer)
 
 
 def _of_the_drop_in(_: Method, request: Request, tools: list[Toolchain], report: Observer) -> Route:

@@ -11,8 +11,11 @@ from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
 from et_passkit.accuracy.analysis import Analysis
+from et_passkit.calibration.calibrator import Observed
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.data.calls import Call
+from et_passkit.data.labels import Labels
+from et_passkit.data.streams import Feedback
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
 from et_passkit.quantization.integer_io import IntegerEdges
@@ -29,6 +32,7 @@ class Method:
         model: As it was captured.
         rewritten: After the pre-quant passes.
         program: What the backend is given: ``rewritten``, or its quantized form.
+        labels: Those of ``"calibration"`` and of ``"validation"``.
         shared: For each buffer that it shares with another method, the name that all know it by.
         origin: What the model was trained for, if it comes from `prepare_qat`.
         observed: Between calibration and quantization, the module with its observers.
@@ -46,9 +50,11 @@ class Method:
     dynamic_shapes: Any = None
     calibration: Sequence[Call] = ()
     validation: Sequence[Call] | Literal[False] = ()
+    labels: Mapping[str, Labels | None] = field(default_factory=dict)
+    feedback: Feedback = field(default_factory=dict)
     shared: Mapping[str, str] = field(default_factory=dict)
     origin: Origin | None = None
-    observed: Program | None = None
+    observed: Observed | None = None
     unfolded: Program | None = None
     edge: EdgeProgramManager | None = None
     around_edge_passes: Sequence[Program] = ()

@@ -12,7 +12,8 @@ from et_passkit.page.error_plot import plot
 from et_passkit.page.pictures import draw
 from et_passkit.reporting.deployment import ProfileRow
 from et_passkit.reporting.records import Location, Remark
-from et_passkit.reporting.report import ReportData
+from et_passkit.reporting.report import ReportData, state_text
+from et_passkit.reporting.scores import SCORE_COLUMNS
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),
@@ -33,6 +34,8 @@ def render(report: ReportData, title: str) -> str:
         draw=draw,
         plot=plot,
         cost_plot=cost_plot,
+        score_columns=SCORE_COLUMNS,
+        state_text=state_text,
     )
 
 

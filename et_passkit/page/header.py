@@ -67,6 +67,8 @@ def _fields(port: Port) -> dict[str, object]:
     if port.scale is not None:
         fields |= {"SCALE": f"{port.scale:.9e}f", "ZERO_POINT": f"({port.zero_point})"}
         fields |= {"MIN": f"({port.quant_min})", "MAX": f"({port.quant_max})"}
+    if port.fed_by is not None:
+        fields["FED_BY_OUTPUT"] = port.fed_by
     return fields
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from et_passkit.engine import Editor, Program, Rewrite, arguments, op_name, require, shape
-from et_passkit.passes.legalising import require_plain_floats, substitute_results
+from et_passkit.engine import Editor, Program, arguments, op_name, require, shape
+from et_passkit.passes.legalising import Legalising, require_plain_floats, substitute_results
 
 State = tuple[Tensor, ...]
 _MOST_CELLS = 512  # Of some 15 operators each. Vendors' compilers take minutes for this many.
@@ -39,7 +39,7 @@ _CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
 _SINGLE = {f"{name}_cell": cell for name, cell in _CELLS.items()}
 
 
-class UnrollRecurrent(Rewrite[Node]):
+class UnrollRecurrent(Legalising[Node]):
     """A quantizer that sees a recurrent layer as one operator gives its insides no scales.
 
     lstm(x, (h, c))  ->  linear(x) for all steps at once, then linear(h) and the gates for each
@@ -49,7 +49,7 @@ class UnrollRecurrent(Rewrite[Node]):
     verb = "unrolled"
 
     def match(self, node: Node, program: Program) -> Node | None:
-        return node
+        return node if self.is_wanted({"cell": op_name(node) in _SINGLE}) else None
 
     def check(self, node: Node, program: Program) -> None:
         args = arguments(node)

@@ -50,6 +50,7 @@ class SavedMethod:
     inputs: tuple[str, ...] | None = None
     weights: int | None = None
     mix: SavedMix | None = None
+    feedback: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class SavedPlan:
     target: str
     quantizer: str | None = None
     quantized_io: bool = False
+    camera: bool = False
     simulator: str | None = None
     cost_model: str | None = None
     overrides: dict[str, str] = field(default_factory=dict)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from et_passkit.accuracy.work import operations
 from et_passkit.calibration.rounding import Rounder, grams_for
 from et_passkit.calibration.statistics import Watch, gather
 from et_passkit.calibration.weights import Rounded, Weight
@@ -25,6 +24,8 @@ from et_passkit.quantization.layers import spelled
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.progress import Progress
 from et_passkit.toolchain.parts import OperatorCost
+from et_passkit.verification.interpreter import Eager
+from et_passkit.verification.work import operations
 
 Batches = Sequence[Sequence[Any]]
 
@@ -63,7 +64,7 @@ class Planner:
         counts = Counts(unfolded, first, self.is_wide)
         costs = costs or counts.costs
         self.cost = sum(cost.value for cost in costs)
-        work = operations(unfolded, first)
+        work = operations(Eager(unfolded), first)
         groups = groups_of(unfolded, first, start.overrides, costs)
         runs = len(groups) * self.is_wide + sum(map(self._is_worth_coarsening, groups))
         share = _MOST_FOR_MOVES / (work * max(runs, 1))

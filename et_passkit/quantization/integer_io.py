@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from et_passkit.contracts.errors import PasskitError
-from et_passkit.data.calls import Call
+from et_passkit.data.calls import Call, spread
+from et_passkit.data.streams import Feedback
 from et_passkit.engine import Draft, Program, QuantParams, forks, is_tensor, operand, value
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.quantization import output_qparams, qparams_of
@@ -31,17 +32,26 @@ _MOST_BATCHES = 64
 class IntegerEdges(ExportedProgramPassBase):
     """Drops the first quantize of each float input, and the last dequantize of each output.
 
-    Where the quantizer has left none, the edge gets a scale from its range on ``calls``.
+    Where the quantizer has left none, the edge gets a scale from its range on ``calls``. An output
+    that is fed back gets the scale of its input.
 
     Attributes:
         inputs: After the pass, the parameters of each input that it changed, by position.
         outputs: Likewise, among the user's outputs.
     """
 
-    def __init__(self, quantized: ExportedProgram, calls: Sequence[Call]) -> None:
+    def __init__(
+        self, quantized: ExportedProgram, calls: Sequence[Call], feedback: Feedback
+    ) -> None:
+        self._fed = {made: taken for taken, made in feedback.items()}
         self._quantized, self._batches = (
             quantized,
-            list(map(pytree.tree_leaves, calls[:_MOST_BATCHES])),
+            list(
+                map(
+                    pytree.tree_leaves,
+                    spread(calls, _MOST_BATCHES) if feedback else calls[:_MOST_BATCHES],
+                )
+            ),
         )
         self.inputs: dict[int, QuantParams] = {}
         self.outputs: dict[int, QuantParams] = {}
@@ -88,9 +98,10 @@ class IntegerEdges(ExportedProgramPassBase):
         return grid
 
     def _as_codes(self, node: Node, position: int, draft: Draft) -> tuple[Node, QuantParams]:
-        if is_dequantize(node) and (own := qparams_of(node)):
+        fed = self.inputs.get(self._fed.get(position, -1))
+        if is_dequantize(node) and (own := qparams_of(node)) and fed in (None, own):
             return operand(node), own
-        grid = _covering([results[position] for results in self._results], draft.program)
+        grid = fed or _covering([results[position] for results in self._results], draft.program)
         edit = draft.editor(draft.program.graph.output_node())
         return edit.call(_OPS.quantize_per_tensor.default, node, *grid.arguments), grid
 
@@ -114,16 +125,20 @@ def _covering(tensors: Sequence[torch.Tensor], program: Program) -> QuantParams:
     return QuantParams(scale, zero_point, limits.min, limits.max, dtype)
 
 
-def io_of(lowered: ExportedProgram, edges: IntegerEdges | None) -> IO:
+def io_of(
+    lowered: ExportedProgram, edges: IntegerEdges | None, feedback: Feedback | None = None
+) -> IO:
     program = Program(lowered)
-    pairs = zip(program.outputs(), program.write_backs(), strict=True)
-    results = [node for node, target in pairs if target is None]
+    results, fed_by = program.user_outputs(), (feedback or {}).get
     tree = lowered.call_spec.out_spec
     paths = pytree.tree_leaves_with_path(pytree.tree_unflatten(range(tree.num_leaves), tree))
     inputs, outputs = (edges.inputs, edges.outputs) if edges else ({}, {})
     port = partial(_port, program)
     return IO(
-        tuple(port(n.name, n, inputs.get(k)) for k, n in enumerate(program.user_inputs())),
+        tuple(
+            replace(port(n.name, n, inputs.get(k)), fed_by=fed_by(k))
+            for k, n in enumerate(program.user_inputs())
+        ),
         tuple(
             port(f"output{pytree.keystr(path)}", results[k], outputs.get(k)) for path, k in paths
         ),

@@ -15,6 +15,7 @@ from et_passkit.data.calls import Call, copied
 from et_passkit.engine import forks, internals
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
+from et_passkit.quantization.scheme import Scheme
 from et_passkit.toolchain.base import Toolchain
 
 OBSERVED_AS = "et_passkit.observed_as"
@@ -25,13 +26,14 @@ ALSO_OBSERVED_AS = "et_passkit.also_observed_as"
 
 @dataclass(frozen=True)
 class Pt2e:
-    """A quantizer, with its vendor's way to prepare and convert."""
+    """A quantizer, with its vendor's way to prepare and convert. ``scheme`` is what made it."""
 
     toolchain: Toolchain
     quantizer: Any
+    scheme: Scheme | None = None
 
     def observed(self, floats: Program, calls: Sequence[Call]) -> Program:
-        """A calibrated module with tensors of its own."""
+        """A calibrated module with tensors of its own, and its state as at the start."""
         # Calibration changes state, and Qualcomm's quantizer clips infinite constants in place.
         own = with_tensors(floats, tensors_of(floats))
         forks.generate_code(own)
@@ -40,14 +42,18 @@ class Pt2e:
             for key in (OBSERVED_AS, ALSO_OBSERVED_AS)
         )
         runs = dict.fromkeys([(_unchanged,) * len(varied), tuple(varied)])
-        module = self.toolchain.prepare_pt2e(own.module, self.quantizer)
+        scheme = self.scheme and self.scheme.for_graph(own)
+        quantizer = scheme.quantizer(self.toolchain) if scheme and scheme.given else self.quantizer
+        module = self.toolchain.prepare_pt2e(own.module, quantizer)
         with torch.no_grad():
             for changes, call in ((changes, call) for changes in runs for call in calls):
                 leaves, tree = pytree.tree_flatten(copied(call))
                 steps = zip(shown, changes, leaves, strict=True)
                 args, kwargs = pytree.tree_unflatten([f(g(item)) for f, g, item in steps], tree)
                 module(*args, **kwargs)
-        return Program(module)
+        first = {name: item for name, item in tensors_of(floats).items() if name in floats.mutated}
+        _set_copies(observed := Program(module), first)
+        return observed
 
     def converted(self, observed: Program) -> Program:
         """This uses the module up. The weights are still in float."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,24 @@ from torch.fx import Node
 
 from et_passkit.contracts.parts import Preset
 from et_passkit.contracts.spec import FLOAT, INT8, resolve
+from et_passkit.engine.program import Program
 from et_passkit.quantization.layers import layer_of, spelled
 from et_passkit.quantization.overrides import Overrides
 from et_passkit.toolchain.base import Toolchain
 
+PRESET = "et_passkit.preset"
+"""The key of a node's custom ``meta``, which traces keep, with the preset that a pass gave it."""
+
 
 @dataclass(frozen=True)
 class Scheme:
-    """Overrides come first, then ``layers``, then the default.
+    """Overrides come first, then what passes have set, then ``layers``, then the default.
 
     Attributes:
         presets: Those of the target, by name.
         layers: The presets that a search has chosen, by each layer as it is `spelled`.
         levels: The largest code that it has chosen for weights, by name.
+        given: The presets that passes have given to nodes.
     """
 
     presets: Mapping[str, Preset]
@@ -31,10 +36,12 @@ class Scheme:
     overrides: Overrides = field(default_factory=Overrides)
     layers: Mapping[tuple[str, str], str] = field(default_factory=dict)
     levels: Mapping[str, int] = field(default_factory=dict)
+    given: frozenset[str] = frozenset()
 
     @property
     def names(self) -> set[str]:
-        return {self.default, *(o.preset for o in self.overrides.entries), *self.layers.values()}
+        overridden = (override.preset for override in self.overrides.entries)
+        return {self.default, *overridden, *self.layers.values(), *self.given}
 
     @property
     def in_use(self) -> list[Preset]:
@@ -43,8 +50,13 @@ class Scheme:
     def preset_of(self, node: Node) -> str:
         if override := self.overrides.at(node):
             return self._for_quantizer(override.preset)
+        if given := _given(node):
+            return self._for_quantizer(given)
         chosen = self.layers.get(spelled(layer_of(node))) if self.layers else None
         return self._for_quantizer(chosen or self.default)
+
+    def for_graph(self, program: Program) -> Scheme:
+        return replace(self, given=frozenset(filter(None, map(_given, program.nodes()))))
 
     def quantizer(self, toolchain: Toolchain) -> Any:
         """None if all stays in float. To the vendor's, a preset that has its own is float."""
@@ -74,3 +86,7 @@ class Scheme:
     def _for_quantizer(self, name: str) -> str:
         """To a quantizer, half precision is float."""
         return name if name in self.presets and self.presets[name].quantizes else FLOAT
+
+
+def _given(node: Node) -> str | None:
+    return node.meta.get("custom", {}).get(PRESET)

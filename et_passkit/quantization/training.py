@@ -16,6 +16,7 @@ from et_passkit.contracts.errors import PasskitError
 from et_passkit.data.calls import Call, in_order_of
 from et_passkit.engine import Program, op_name, operand
 from et_passkit.engine.internals import pytree
+from et_passkit.quantization.observers import observer_at, replace_observers
 from et_passkit.quantization.pt2e import Pt2e, tensors_of
 from et_passkit.toolchain.base import Toolchain
 
@@ -124,14 +125,11 @@ def _round_at_observers(module: GraphModule) -> None:
     """Each calibrated observer becomes a fake quantizer that starts with its range."""
     program, twins = Program(module), dict[Any, torch.nn.Module]()
     for node in module.graph.find_nodes(op="call_module"):
-        observer = module.get_submodule(str(node.target))
-        if isinstance(observer, _RANGE_OBSERVERS) and observer.dtype != torch.float32:
-            if observer not in twins:
-                twins[observer] = _fake_quantizer(observer, program.is_constant(operand(node)))
-            module.set_submodule(str(node.target), twins[observer])
-    for derived in module.modules():
-        if isinstance(derived, pt2e.DerivedObserverOrFakeQuantize):  # A bias, from two others.
-            derived.obs_or_fqs = [twins.get(source, source) for source in derived.obs_or_fqs]
+        observer = observer_at(node)
+        is_ranged = isinstance(observer, _RANGE_OBSERVERS) and observer.dtype != torch.float32
+        if is_ranged and observer not in twins:
+            twins[observer] = _fake_quantizer(observer, program.is_constant(operand(node)))
+    replace_observers(program, twins)
 
 
 def _fake_quantizer(observer: Any, is_weight: bool) -> torch.nn.Module:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from et_passkit.reporting.records import Location
+from et_passkit.reporting.scores import ChangedInput, Score, scores_text
 from et_passkit.reporting.tables import format_table
 
 LossStage = Literal["passes", "quantization", "backend"]
@@ -17,6 +18,16 @@ _LAYERS_SHOWN = 5  # So that a report stays on one screen. The JSON and the page
 
 
 @dataclass(frozen=True)
+class PartAccuracy:
+    """One of the values that a ``cat`` joins into an output."""
+
+    name: str
+    values: int
+    sqnr_db: float
+    cosine: float
+
+
+@dataclass(frozen=True)
 class OutputAccuracy:
     """One output against the float model's, over all batches.
 
@@ -24,6 +35,8 @@ class OutputAccuracy:
         values: How many numbers were compared.
         agreement: For logits, the share of rows with the same top class. For integers and booleans,
             the share of equal values.
+        parts: Those of a joined output. If one is too quiet to show in the whole, and is worse,
+            ``sqnr_db`` is that part's.
     """
 
     name: str
@@ -32,6 +45,7 @@ class OutputAccuracy:
     sqnr_db: float
     cosine: float
     agreement: float | None = None
+    parts: tuple[PartAccuracy, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,7 +97,11 @@ class Accuracy:
         is_validated: False for the default check, on a few batches that the quantizer has seen.
         stages: The SQNR after our passes, after quantization and after the backend.
         lost_in: The stage that added the most error.
-        metrics: The user's own, each a mean over the batches.
+        metrics: Those that the user asked for.
+        scores: Those again beside the float model's, and with validation data the usual ones.
+        changed: The first samples whose class is not the float model's.
+        keeps_classes: Only logits are mostly noise, and their classes agree with the float model's.
+        late_sqnr_db: For a model with state, over the last quarter of the run.
         layers: By the harm that each does to the output, worst first.
     """
 
@@ -100,10 +118,20 @@ class Accuracy:
     metrics: Mapping[str, float] = field(default_factory=dict)
     layers: tuple[LayerError, ...] = ()
     backend_fault: BackendFault | None = None
+    scores: tuple[Score, ...] = ()
+    changed: tuple[ChangedInput, ...] = ()
+    keeps_classes: bool = False
+    late_sqnr_db: float | None = None
 
     @property
     def is_ruined(self) -> bool:
-        return self.sqnr_db < RUINED_DB
+        return self.sqnr_db < RUINED_DB and not self.keeps_classes
+
+    @property
+    def worst_part(self) -> PartAccuracy | None:
+        """That of a joined output, if the figure is that part's."""
+        parts = (part for output in self.outputs for part in output.parts)
+        return next((part for part in parts if part.sqnr_db == self.sqnr_db), None)
 
     @property
     def method(self) -> str:
@@ -130,6 +158,8 @@ class Accuracy:
     @property
     def summary(self) -> str:
         figures = [f"{self.sqnr_db:.1f} dB SQNR", f"cosine {self.cosine:.4f}"]
+        if self.late_sqnr_db is not None:
+            figures.insert(1, f"{self.late_sqnr_db:.1f} dB in the last quarter of the run")
         if self.top1_agreement is not None:
             figures.append(f"top-1 agreement {self.top1_agreement:.1%}")
         figures += [f"{name} {figure:.4g}" for name, figure in self.metrics.items()]
@@ -140,6 +170,11 @@ class Accuracy:
         lines = [f"accuracy: {self.summary}", f"lost {self.place}: {stages}"]
         if self.backend_fault and self.backend_fault.reproducer:
             lines.append(f"reproducer: {self.backend_fault.reproducer}")
+        lines += [f"{p.name}: {p.sqnr_db:.1f} dB" for output in self.outputs for p in output.parts][
+            :_LAYERS_SHOWN
+        ]
+        if self.scores:
+            lines.append(scores_text(self.scores))
         if self.layers:
             header = ("harm, dB", "own, dB", "accumulated, dB", "range", "module", "layer")
             lines.append(format_table(header, map(_row, self.layers[:_LAYERS_SHOWN])))

@@ -20,6 +20,7 @@ class Port:
         shape: Of a dynamic size, the example's.
         dim_order: The axes as they lie in memory, outermost first.
         max_shape: If a size is dynamic, the most that each can be, or None where it has no bound.
+        fed_by: For an input of state, the position of the output that it gets in the next call.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Port:
     quant_min: int | None = None
     quant_max: int | None = None
     max_shape: tuple[int | None, ...] = ()
+    fed_by: int | None = None
 
     def __str__(self) -> str:
         parts = [f"{self.name}: {self.dtype}{list(self.shape)}"]
@@ -40,6 +42,8 @@ class Port:
             parts.append(f"dim order {list(self.dim_order)}")
         if self.scale is not None:
             parts.append(f"scale {self.scale:.6g}, zero point {self.zero_point}")
+        if self.fed_by is not None:
+            parts.append(f"fed by output {self.fed_by}")
         return ", ".join(parts)
 
 

@@ -127,7 +127,7 @@ class Cost:
     """What a lowered model costs. The estimate is the vendor's, and leaves out CPU operators.
 
     ``sqnr_db`` is the worst output's against the float model. It depends on the inputs that were
-    tried, so two costs are equal without it.
+    tried, so two costs are equal without it. So too ``shortfall``, by which limits are missed.
     """
 
     delegates: int
@@ -136,6 +136,7 @@ class Cost:
     unit: str = ""
     sram_kib: float | None = None
     sqnr_db: float | None = field(default=None, compare=False)
+    shortfall: float = field(default=0.0, compare=False)
 
     def __str__(self) -> str:
         parts = [f"delegates {self.delegates}", f"CPU operators {self.cpu_operators}"]

@@ -26,6 +26,7 @@ class ReportData(Observer):
     Attributes:
         unmeasured: Why there is no ``accuracy``, if a lowering had a reason.
         on_cpu: Each operator that no delegate took, with the backend's reason.
+        state_kernels: The CPU's calls in each run that only carry state, counted by operator.
         quantization: What was chosen, if the quantizer was named.
         profile: Where the vendor's estimate goes, the largest part first.
         firmware: Set once the result has been serialised with `to_executorch`.
@@ -47,6 +48,7 @@ class ReportData(Observer):
     stock_profile: list[ProfileRow] = field(default_factory=list)
     firmware: Firmware | None = None
     methods: dict[str, ReportData] = field(default_factory=dict)
+    state_kernels: dict[str, int] = field(default_factory=dict)
 
     def after_pass(self, record: PassRecord) -> None:
         self.passes.append(record)
@@ -102,6 +104,7 @@ def sum_up(report: ReportData) -> None:
         unit=estimated[0].unit if estimated else "",
         sram_kib=max((c.sram_kib for c in costs if c.sram_kib is not None), default=None),
         sqnr_db=report.accuracy.sqnr_db if report.accuracy else None,
+        shortfall=sum(cost.shortfall for cost in costs),
     )
 
 
@@ -123,7 +126,14 @@ def result_text(report: ReportData) -> str:
         [profile_text(report.profile, report.cost.unit)] if report.profile and report.cost else []
     )
     parts += [str(report.io)] if report.io and report.io.is_quantized else []
+    parts += [state_text(report)] if report.state_kernels else []
     return "\n".join([*parts, _accuracy_text(report)])
+
+
+def state_text(report: ReportData) -> str:
+    counts = report.state_kernels
+    each = ", ".join(f"{count} {name}" for name, count in counts.items())
+    return f"state costs {sum(counts.values())} CPU kernels a call: {each}"
 
 
 def _accuracy_text(report: ReportData) -> str:

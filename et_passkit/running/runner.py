@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from et_passkit.contracts.errors import PassError, VerificationError, describe, warn
+from et_passkit.contracts.errors import PassError, UnfitModel, VerificationError, describe, warn
 from et_passkit.contracts.spec import resolve
 from et_passkit.contracts.step import Step
 from et_passkit.engine import forks, values
@@ -110,6 +110,9 @@ class Runner:
         started = time.perf_counter()
         try:
             applied, figures = self._apply(step)
+        except UnfitModel:
+            self._tell(record)
+            raise
         except Exception as cause:
             return self._fail(step, record, PassError, f"failed: {describe(cause)}", cause)
         self.modified = applied.modified

@@ -35,7 +35,7 @@ class Goal:
         """Lower is better. Operators on the CPU come first, since no estimate counts them."""
         if cost.estimate is None:
             return (math.inf,)
-        misses = self.shortfall_db(cost), self.excess_kib(cost)
+        misses = cost.shortfall, self.shortfall_db(cost), self.excess_kib(cost)
         sram = (cost.sram_kib or 0) * self.prefers_less_memory
         return *misses, cost.cpu_operators, sram, cost.estimate, cost.delegates
 

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from et_passkit.api.plan import Plan, schedule_of
 from et_passkit.api.plan import plan as make_plan
+from et_passkit.calibration.base import Conditions
 from et_passkit.calibration.calibrator import Calibrator
 from et_passkit.contracts.parts import VENDORS_INT8
 from et_passkit.contracts.spec import INT8, PassSpec
@@ -79,7 +80,8 @@ def assert_quantizes_like_stock(
     # With a quantizer of the caller's, the vendor's toolchain need not be installed.
     owner = schedule if target is None else schedule_of(make_plan(target))
     toolchain = Toolchain(owner.catalog.context) if quantizer else toolchain_of(owner)
-    flows = (stock, replace(schedule, steps=())), (ours, schedule)
+    unmended = tuple(step for step in schedule.steps if not step.spec.remedy)  # They hide harm.
+    flows = (stock, replace(schedule, steps=())), (ours, replace(schedule, steps=unmended))
     with toolchain.session():
         make = quantizer or toolchain.quantizer
         figures = {}
@@ -114,7 +116,7 @@ def _outputs(module: Callable[..., Any], batches: list[Any]) -> Outputs:
 
 def _quantized(program: ExportedProgram, schedule: Schedule, pt2e: Pt2e, batches: Any) -> Outputs:
     calls, int8 = list(map(as_call, batches)), Scheme({INT8: VENDORS_INT8}, INT8)
-    calibrator = Calibrator(schedule, pt2e, calls[0], calls, int8)
+    calibrator = Calibrator(schedule, pt2e, calls[0], calls, Conditions(int8))
     return _outputs(
         calibrator.quantize(program, calibrator.calibrate(program))[0].module(), batches
     )

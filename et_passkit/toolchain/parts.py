@@ -130,10 +130,12 @@ class Reader(_OfContext, ABC):
 
     Attributes:
         options: What the user may set in ``reader_options``, with the defaults.
+        is_last_resort: Its files also lie beside other data, so any other reader that fits wins.
     """
 
     suffixes: Collection[str] = ()
     options: Mapping[str, Any] = {}
+    is_last_resort: bool = False
 
     @abstractmethod
     def read(self, path: Path, program: ExportedProgram, **options: Any) -> Any:
@@ -141,7 +143,15 @@ class Reader(_OfContext, ABC):
 
 
 class Metric(_OfContext, ABC):
-    """One number for how a lowered model's outputs compare with the float model's."""
+    """One number for how a lowered model's outputs compare with the float model's.
+
+    Attributes:
+        needs_labels: It is given the labels in place of the float model's outputs.
+        higher_is_better: Which side of a limit is good. With None, it is the float model's side.
+    """
+
+    needs_labels: bool = False
+    higher_is_better: bool | None = None
 
     @abstractmethod
     def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:

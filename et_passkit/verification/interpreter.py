@@ -82,19 +82,19 @@ class Eager:
         self, program: Program, semantics: Semantics | None = None, stored: Any = None
     ) -> None:
         """``stored`` has tensors by name, to use in place of the program's."""
-        self._program, self._semantics = program, semantics or Semantics()
+        self.program, self._semantics = program, semantics or Semantics()
         self._state = _initial_state(program) | dict(stored or {})
         self.is_random = False
         self.changed_inputs: dict[int, torch.Tensor] = {}
         self.changed_state: list[torch.Tensor] = []
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        sample = Sample(EXAMPLE, tuple(inputs), {}).as_declared_by(self._program)
+        sample = Sample(EXAMPLE, tuple(inputs), {}).as_declared_by(self.program)
         budget = Budget(sample.loop_limit, is_generated=False)
-        evaluator = Evaluator(self._program.module, self._semantics, self._state, budget)
+        evaluator = Evaluator(self.program.module, self._semantics, self._state, budget)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             seeded = torch.default_generator.manual_seed(0).get_state()
-            results = _call(self._program, evaluator, sample, self._state)
+            results = _call(self.program, evaluator, sample, self._state)
             self.is_random |= not torch.equal(seeded, torch.default_generator.get_state())
         named = [(name.split(" ", 1), result.value) for name, result in results.items()]
         self.changed_inputs = {int(key): item for (kind, key), item in named if kind == "input"}

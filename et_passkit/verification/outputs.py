@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from et_passkit.engine.internals import pytree
-from et_passkit.reporting.accuracy import OutputAccuracy
+from et_passkit.reporting.accuracy import OutputAccuracy, PartAccuracy
+from et_passkit.verification.joins import Parts
 from et_passkit.verification.noise import EXACT_DB, Noise
 from et_passkit.verification.tolerance import is_inexact
 
@@ -17,20 +19,23 @@ Outputs = Sequence[Sequence[Any]]
 """For each batch, the flat outputs."""
 
 _DB_PER_NEPER = 10 / math.log(10)
+_QUIET = 0.1  # As a share of the mean power of a joined output.
 
 
-def compare(expected: Outputs, actual: Outputs, tree: Any = None) -> list[OutputAccuracy]:
+def compare(
+    expected: Outputs, actual: Outputs, tree: Any = None, parts: Mapping[int, Parts] | None = None
+) -> list[OutputAccuracy]:
     """One entry for each tensor. ``tree`` is how the model nests them, and gives their names."""
     tree = tree or pytree.tree_structure(list(range(len(expected[0]))))
-    paths = pytree.tree_leaves_with_path(pytree.tree_unflatten(range(tree.num_leaves), tree))
-    return [
-        _output(
-            f"output{pytree.keystr(path)}",
-            [(e[k], torch.as_tensor(a[k])) for e, a in zip(expected, actual, strict=True)],
-        )
-        for path, k in paths
-        if isinstance(expected[0][k], torch.Tensor)
-    ]
+    found = []
+    for path, k in pytree.tree_leaves_with_path(
+        pytree.tree_unflatten(range(tree.num_leaves), tree)
+    ):
+        if isinstance(expected[0][k], torch.Tensor):
+            pairs = [(e[k], torch.as_tensor(a[k])) for e, a in zip(expected, actual, strict=True)]
+            whole = _output(f"output{pytree.keystr(path)}", pairs)
+            found.append(_with_parts(whole, pairs, parts[k]) if parts and k in parts else whole)
+    return found
 
 
 def judged(outputs: Sequence[OutputAccuracy]) -> list[OutputAccuracy]:
@@ -38,8 +43,8 @@ def judged(outputs: Sequence[OutputAccuracy]) -> list[OutputAccuracy]:
     return [output for output in outputs if output.kind != "integers"] or list(outputs)
 
 
-def worst_db(expected: Outputs, actual: Outputs) -> float:
-    return lowest_db(compare(expected, actual))
+def worst_db(expected: Outputs, actual: Outputs, parts: Mapping[int, Parts] | None = None) -> float:
+    return lowest_db(compare(expected, actual, parts=parts))
 
 
 def lowest_db(outputs: Sequence[OutputAccuracy]) -> float:
@@ -70,12 +75,32 @@ def _output(name: str, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Output
     figures = noise.count, noise.sqnr_db, noise.cosine
     if not is_inexact(pairs[0][0]):
         return OutputAccuracy(name, "integers", *figures, _share_equal(pairs, lambda x: x))
-    if (axis := _class_axis(name, pairs[0][0])) is None:
+    if (axis := class_axis(name, pairs[0][0])) is None:
         return OutputAccuracy(name, "floats", *figures)
     return OutputAccuracy(name, "logits", *figures, _share_equal(pairs, lambda x: x.argmax(axis)))
 
 
-def _class_axis(name: str, output: torch.Tensor) -> int | None:
+def _with_parts(
+    whole: OutputAccuracy, pairs: list[tuple[torch.Tensor, torch.Tensor]], parts: Parts
+) -> OutputAccuracy:
+    """A part that is too quiet to show in the whole is judged by itself."""
+    noises = [Noise() for _ in range(parts.count)]
+    for (expected, actual), owners in zip(pairs, parts.owners, strict=True):
+        if not expected.shape == actual.shape == owners.shape:
+            return whole
+        for number, noise in enumerate(noises):
+            noise.add(expected[owners == number], actual[owners == number])
+    power = sum(noise.signal for noise in noises) / max(whole.values, 1)
+    hidden = [n.sqnr_db for n in noises if 0 < n.signal < _QUIET * power * n.count]
+    rows = (
+        PartAccuracy(f"part {number} of {parts.join}", noise.count, noise.sqnr_db, noise.cosine)
+        for number, noise in enumerate(noises)
+        if noise.count
+    )
+    return replace(whole, sqnr_db=min([whole.sqnr_db, *hidden]), parts=tuple(rows))
+
+
+def class_axis(name: str, output: torch.Tensor) -> int | None:
     """Logits are one row of scores for each sample, or are called so."""
     if output.is_complex() or output.dim() < 2 or not output.numel():
         return None

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from executorch.runtime import Runtime
+from PIL import Image
 
 from et_passkit import PasskitError, Report, cli
 from et_passkit.cli.models import check_model, load_model
@@ -405,3 +406,40 @@ def test_options_lists_what_the_plugin_declares():
         option["name"]: option for option in json.loads(run("options", "arm", "--json").stdout)
     }
     assert (listed["config"]["kind"], listed["debug_mode"]["choices"]) == ("path", ["json", "tosa"])
+
+
+COLOURS = """
+import torch
+class Colours(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Conv2d(3, 3, 1)
+        torch.nn.init.dirac_(self.mix.weight), torch.nn.init.zeros_(self.mix.bias)
+    def forward(self, image, before):
+        return (now := self.mix(image).mean((2, 3))), now + before / 2
+def build():
+    return Colours(), (torch.zeros(1, 3, 8, 8), torch.zeros(1, 3))
+def alone():
+    return torch.nn.Sequential(Colours().mix, torch.nn.AvgPool2d(8)), (torch.zeros(1, 3, 8, 8),)
+"""
+
+
+def test_a_limit_on_class_folders_gates_a_camera_build(tmp_path):
+    (tmp_path / "colours.py").write_text(COLOURS)
+    for name, colour in zip("012", ("red", "lime", "red"), strict=True):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8), colour).save(tmp_path / "photos" / name / "a.png")
+    command = "lower colours.py:alone -t xnnpack -o m.pte --header m.h --camera --mean 0.5".split()
+    command += "--calibration photos --validation photos --limit".split()
+    refused = run_forked(*command, "top1=70%", cwd=tmp_path, succeeds=False)
+    assert "top1 is 66.7% on 3 samples" in refused.stderr and not (tmp_path / "m.pte").exists()
+    assert "95% interval" in run_forked(*command, "Top1=float-1%", cwd=tmp_path).stdout
+    assert "#define M_INPUT0_TYPE uint8_t" in (tmp_path / "m.h").read_text()
+
+
+def test_feedback_is_given_by_positions(tmp_path):
+    (tmp_path / "colours.py").write_text(COLOURS)
+    command = "lower colours.py:build -t xnnpack -o m.pte --header m.h --feedback".split()
+    assert "INPUT=OUTPUT" in run_forked(*command, "1", cwd=tmp_path, succeeds=False).stderr
+    run_forked(*command, "1=1", cwd=tmp_path)
+    assert "#define M_INPUT1_FED_BY_OUTPUT 1" in (tmp_path / "m.h").read_text()

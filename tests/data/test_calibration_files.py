@@ -32,7 +32,7 @@ def two():
 
 def load_calibration(path, program, reader=None, **options):
     files = Files(schedule_of(plan("core")).catalog.parts, reader, options)
-    return list(files.read([path], program, Call(*program.example_inputs), "calibration"))
+    return list(files.read([path], program, Call(*program.example_inputs), "calibration")[0])
 
 
 def write(folder, name, data):

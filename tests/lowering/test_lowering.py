@@ -164,8 +164,8 @@ def test_a_plan_plugs_into_an_export_recipe(kind):
         ({"calibration": []}, "no use without a quantizer"),
         ({"quantizer": "int8", "calibration": []}, "calibration is empty"),
         (
-            {"quantizer": "int8", "calibration": [(torch.ones(2, 3, 8, 8), 7)]},
-            "batch 1 .* without labels",
+            {"quantizer": "int8", "calibration": [(torch.ones(2, 3, 8, 8), 0.5)]},
+            "batch 1 .* Labels, which are integers",
         ),
         *(
             (

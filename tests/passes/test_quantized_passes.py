@@ -270,13 +270,15 @@ def test_an_unrolled_layer_at_most_doubles_the_noise_of_arms_own():
     """Qualcomm's quantizer leaves the layer in float, so only Arm's has an int8 form to compare."""
     model = case(lambda m, x: m.a(x)[0], (1, 3, 16), a=lambda: nn.GRU(16, 16, batch_first=True))
     name = "core.unroll_recurrent"
-    assert len(assert_quantizes_like_stock(name, *model.build(), target=U55, limit_db=3)) == 4
+    plan = et_passkit.plan(U55, only=[name], options={name: {"when": [""]}})
+    assert len(assert_quantizes_like_stock(plan, *model.build(), limit_db=3)) == 4
 
 
 def test_no_default_pass_is_left_out():
     plans = map(et_passkit.plan, (U55, U85, "arm:ethos-u65-256", HTP, "samsung", "xnnpack"))
     default = {step.name for plan in plans for step in plan.steps if step.stage == "pre_quant"}
     apart = {*OUT_OF_FLOAT, "core.unroll_recurrent", "core.share_weight_scales"}
+    apart.add("core.fold_pixel_scaling")  # It takes bytes; see test_cameras.py.
     assert default == {name for name, *_ in CASES} | apart
 
 

@@ -41,8 +41,10 @@ def test_a_chip_lists_only_what_it_has(target, presets, simulator, cost_models):
     assert set(found["preset"]) == set(presets.split())
     assert list(found["simulator"]) == [simulator]
     assert list(found["cost_model"]) == cost_models.split()
-    assert found["reader"] == dict.fromkeys(("photographs", "tensors"), "et-passkit")
-    assert found["metric"] == dict.fromkeys(("sqnr", "cosine", "agreement"), "et-passkit")
+    assert found["reader"] == dict.fromkeys(
+        "photographs tensors recordings text".split(), "et-passkit"
+    )
+    assert found["metric"] == dict.fromkeys("top1 top5 sqnr cosine agreement".split(), "et-passkit")
 
 
 @pytest.mark.main_version

@@ -74,6 +74,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
         "core.split_resizes": {"when": ["linear 2d inexact !aligned"]},
         "core.respell_operators": {"when": ["prelu !4d"]},
         # These gain in benchmarks/xnnpack_folds.py. core.fold_padding does not.
+        # core.fold_pixel_scaling makes weights smaller than this quantizer's least step allows.
         "core.fold_space_to_depth": {},
         "core.fold_channel_shuffle": {},
         "core.split_linear": {},

@@ -11,6 +11,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 
 from et_passkit.calibration.base import CalibratedPass, Calibration
 from et_passkit.engine import Draft, Program
+from et_passkit.quantization.observers import levels_of, observer_at
 
 _HEADROOM = 1.5  # Half a bit of sixteen, for outliers that the calibration data did not hold.
 
@@ -30,7 +31,6 @@ class LeaveHeadroom(CalibratedPass[None]):
 
 
 def _wide_observer(node: Node) -> Any:
-    owner: Any = node.graph.owning_module
-    found: Any = owner.get_submodule(node.target) if node.op == "call_module" else None
-    is_wide = type(found) is MinMaxObserver and found.quant_max - found.quant_min > 255
+    found = observer_at(node)
+    is_wide = type(found) is MinMaxObserver and levels_of(found) > 256
     return found if is_wide and found.min_val <= found.max_val else None

@@ -48,7 +48,8 @@ def declare_parts(context: Context) -> list[Part | Preset]:
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
     if _is_cortex_m(context):
-        return rules.CLEANUPS | {"core.remove_redundant_ops": {}, "core.contiguous_inside": {}}
+        own = "remove_redundant_ops", "contiguous_inside", "fold_pixel_scaling"
+        return rules.CLEANUPS | {f"core.{name}": {} for name in own}
     if _is_other_tosa_backend(context):
         return rules.CLEANUPS
     passes = rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
@@ -87,6 +88,14 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             "et_passkit_arm.passes.edge.convert_by_product:ConvertByProduct",
             after=["core.remove_redundant_ops"],
             summary="Change between 8 and 16 bits with a product, not a rescale",
+            default=not _is_other_tosa_backend(context),
+            scopes=["program"],
+        ),
+        PassSpec(
+            "arm.take_bytes",
+            "et_passkit_arm.passes.edge.take_bytes:TakeBytes",
+            after=["core.remove_redundant_ops"],
+            summary="Let the NPU read an input of uint8, in place of a cast on the CPU",
             default=not _is_other_tosa_backend(context),
             scopes=["program"],
         ),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +20,8 @@ from et_passkit_arm.planning.vela_config import merged_config
 
 # The flags are serialised, and split at spaces. So they name no path of the user's.
 _OWN_CONFIG = "Board/board.ini"
+_ASKS_FOR_OUTPUT = ("--verbose", "--show", "--timing")
+_LOG = logging.getLogger("et_passkit.arm.vela")
 _DIRECT_DRIVE = ["--separate-io-regions", "--cop-format=COP2"]
 
 
@@ -60,6 +65,8 @@ def compiler_settings(compile_spec: Any) -> Sequence[str]:
 
 def run_vela(context: Context, main: Callable[..., Any], arguments: Sequence[str]) -> Any:
     """In place of Vela's ``main``: it gets the user's config, and may not end the process."""
+    if context.partitioner is not None:
+        return _quietly(main, arguments)
     if dumps := context.options.get("intermediates"):  # The backend has split it at its spaces.
         words = " ".join(arguments).replace(dumps, "\0").split(" ")
         arguments = [word.replace("\0", dumps) for word in words]
@@ -69,7 +76,23 @@ def run_vela(context: Context, main: Callable[..., Any], arguments: Sequence[str
                 merged_config(config).write(text, space_around_delimiters=False)
             arguments = [word.replace(_OWN_CONFIG, str(file)) for word in arguments]
         try:
-            return main(list(arguments))
+            return _quietly(main, list(arguments))
         except SystemExit as error:  # From its parser, which has printed why.
             flags = " ".join(context.options.get("extra_flags", arguments))
             raise PasskitError(f"Vela refuses the flags {flags}. See vela --help.") from error
+
+
+def _quietly(main: Callable[..., Any], arguments: Sequence[str]) -> Any:
+    """Vela's summary goes to the log. What it says of a failure, or was asked for, is printed."""
+    if any(word.startswith(_ASKS_FOR_OUTPUT) for word in arguments):
+        return main(arguments)
+    printed, has_failed = io.StringIO(), True
+    try:
+        with contextlib.redirect_stdout(printed):
+            has_failed = bool(status := main(arguments))
+        return status
+    finally:
+        if has_failed:
+            print(printed.getvalue(), end="")
+        else:
+            _LOG.info("%s", printed.getvalue())

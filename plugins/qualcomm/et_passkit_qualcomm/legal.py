@@ -19,6 +19,7 @@ _RESIZES = ["1d", "3d", "nearest fractional", "nearest_exact", "antialiased", "i
 PASSES: dict[str, dict[str, Any]] = {
     "core.bound_masks": {},
     "core.unroll_recurrent": {},
+    "core.fold_pixel_scaling": {},
     "core.store_constants": {},
     "core.explicit_padding": {"when": ["asymmetric", "named !2d"]},
     "core.split_transposed_conv": {"when": ["3d grouped", "3d lopsided", "2d depthwise strided"]},

@@ -41,6 +41,7 @@ def passes(is_u55: bool) -> dict[str, dict[str, Any]]:
         **({"core.flatten_conv3d": {"when": ["wide"]}} if is_u55 else {}),
         "core.expand_norms": {"when": ["!bare"]},
         "core.select_median": {},
+        "core.unroll_recurrent": {"when": ["cell"]},  # The backend unrolls whole layers itself.
         "core.store_constants": {"when": ["integers", "assigned"]},
         "core.respell_operators": {
             "when": [*_OPERATORS, "threshold !jumping" if is_u55 else "threshold"]

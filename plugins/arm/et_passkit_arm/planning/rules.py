@@ -20,6 +20,7 @@ CLEANUPS: dict[str, dict[str, Any]] = {
     "core.fold_batch_norm": {},
 }
 SPEED_FOLDS: dict[str, dict[str, Any]] = {
+    "core.fold_pixel_scaling": {"pixels_at_once": 16},
     "core.fold_padding": {"max_stride": MAX_STRIDE, "grow_depthwise": True},
     "core.fold_space_to_depth": {
         "max_stride": MAX_STRIDE,
@@ -136,7 +137,7 @@ def speed_passes(chip: str | None, memory: Memory, on_by_default: bool) -> list[
             "Interleave the planes of an input image with a one-hot convolution",
             assumes_finite=True,
             on=("u55", "u85"),
-            after=["core.fold_space_to_depth"],
+            after=["core.fold_space_to_depth", "core.fold_pixel_scaling"],
             before=["arm.gather_patches", "arm.pack_pixels"],
             unless=["arm.channels_last_io"],
         ),
@@ -159,6 +160,7 @@ def speed_passes(chip: str | None, memory: Memory, on_by_default: bool) -> list[
             takes={"cache_bytes": int | None},
             after=[
                 "core.fold_batch_norm",
+                "core.fold_pixel_scaling",
                 "core.fold_space_to_depth",
                 "arm.pool_reductions",
                 "arm.split_depth_to_space",

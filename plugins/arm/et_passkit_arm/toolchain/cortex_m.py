@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from executorch.backends.arm.quantizer.arm_quantizer_utils import PatternQuantizer
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
 from executorch.backends.cortex_m.passes import CortexMPassManager
 from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
@@ -18,10 +19,12 @@ from executorch.exir import (
 )
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from et_passkit import LoweredMethod, PyTorchSimulator, Toolchain
 from et_passkit.engine import Program
 from et_passkit_arm import patches
+from et_passkit_arm.toolchain.presets import Finder
 
 
 class ReferenceKernels(PyTorchSimulator):
@@ -48,6 +51,13 @@ class CortexM(Toolchain):
 
     def quantizer(self) -> CortexMQuantizer:
         return CortexMQuantizer(use_explicit_layout=True)
+
+    def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> CortexMQuantizer:
+        """Its only other preset is float. The first of its parts to claim a node decides."""
+        quantizer, floats = self.quantizer(), Finder(lambda node: preset_of(node) == "float")
+        matcher = quantizer.quantizers[0].pattern_matcher
+        quantizer.quantizers.insert(0, PatternQuantizer(None, floats, matcher))
+        return quantizer
 
     def compile_config(self) -> EdgeCompileConfig:
         return cortex_m_edge_compile_config()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,8 +33,6 @@ class EthosU(Toolchain):
 
     def session(self) -> AbstractContextManager[Any]:
         require_consistent(self.context)  # No plan has looked at a partitioner's flags.
-        if self.context.partitioner is not None or not self.context.options:
-            return nullcontext()
         return patches.VELA_MAIN.wrapped(partial(run_vela, self.context))
 
     def partitioner(self, quantized: bool) -> EthosUPartitioner:

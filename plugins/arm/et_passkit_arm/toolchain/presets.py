@@ -30,31 +30,41 @@ class MixedQuantizer(TOSAQuantizer):
     def __init__(self, spec: Any, default: str, preset_of: Callable[[Node], str]) -> None:
         super().__init__(spec)
         self._is_widening = partial(_is_widening, preset_of)
+        self._is_wide = partial(_has, "a16w8", preset_of)
         self.set_global(_config(default))
         for preset in _NARROWEST_FIRST:
             if preset != default:
-                self.set_node_finder(_config(preset), _Finder(partial(_has, preset, preset_of)))
+                self.set_node_finder(_config(preset), Finder(partial(_has, preset, preset_of)))
         # A layer's accumulator can be rescaled to 16 bits as cheaply as to 8.
         widening = replace(_config("int8"), output_activation=_config("a16w8").output_activation)
-        self.set_node_finder(widening, _Finder(self._is_widening))
+        self.set_node_finder(widening, Finder(self._is_widening))
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """The backend gives a layer's result the dtype of its input, until a sum restates it."""
         for layer in list(filter(self._is_widening, model.graph.nodes)):
             if any(op_name(reader) not in ("add", "sub", "mul") for reader in readers(layer)):
-                _add_zero(layer)
+                _add_zero(layer, readers(layer)[0], [*layer.users])
+        # A cat has the scale of its parts. An output that was made wide is to keep them apart.
+        for cat in filter(self._is_wide_output, list(model.graph.nodes)):
+            for part in (part for part in cat.all_input_nodes if not self._is_wide(part)):
+                _add_zero(part, cat, [cat])
         model.recompile()
         return super().transform_for_annotation(model)
 
+    def _is_wide_output(self, node: Node) -> bool:
+        is_join = op_name(node) in ("cat", "stack") and self._is_wide(node)
+        return is_join and any(reader.op == "output" for reader in readers(node))
 
-def _add_zero(layer: Node) -> None:
-    """The sum belongs to the layer that reads the result, and so is wide."""
-    origin = readers(layer)[0].meta
-    with layer.graph.inserting_after(layer):
-        total = layer.graph.call_function(torch.ops.aten.add.Tensor, (layer, 0.0))
-    total.meta = {key: origin[key] for key in ("stack_trace", "nn_module_stack") if key in origin}
-    total.meta["val"] = layer.meta["val"]
-    layer.replace_all_uses_with(total, lambda user: user is not total)
+
+def _add_zero(source: Node, owner: Node, users: list[Node]) -> None:
+    """For some users of a value. The sum belongs to the layer of ``owner``, and so is wide."""
+    with source.graph.inserting_before(min(users)):
+        total = source.graph.call_function(torch.ops.aten.add.Tensor, (source, 0.0))
+    kept = ("stack_trace", "nn_module_stack", "custom")
+    total.meta = {key: owner.meta[key] for key in kept if key in owner.meta}
+    total.meta["val"] = source.meta["val"]
+    for user in users:
+        user.replace_input_with(source, total)
 
 
 def _config(preset: str) -> Any:
@@ -72,7 +82,7 @@ def _config(preset: str) -> Any:
     return replace(config, input_activation=activation, output_activation=activation)
 
 
-class _Finder:
+class Finder:
     """What the backend's quantizer asks for the nodes of one config."""
 
     def __init__(self, is_wanted: Callable[[Node], bool]) -> None:

@@ -3,6 +3,7 @@
 import csv
 
 import pytest
+import torch
 import transformers
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner, backend
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
@@ -143,3 +144,12 @@ def test_tuning_does_not_prefer_stock_for_leaving_work_to_the_cpu():
     tuning = tune(*build(*ZOO["keyword_spotter"]), U85, quantizer="int8", progress=False)
     assert tuning.stock.cost.estimate < tuning.best.cost.estimate
     assert tuning.stock.cost.cpu_operators > tuning.best.cost.cpu_operators == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--verbose-weights"]])
+def test_vela_prints_only_what_it_is_asked_for(flags, capfd):
+    board = {"extra_flags": flags} if flags else None
+    lower_on_example(
+        nn.Linear(8, 8), (torch.randn(1, 8),), U85, quantizer="int8", target_options=board
+    )
+    assert ("Network summary" in capfd.readouterr().out) == bool(flags)

@@ -13,6 +13,7 @@ from et_passkit.engine import (
     Rewrite,
     is_pointwise,
     is_tensor,
+    op_name,
     require,
     shape,
     users,
@@ -64,7 +65,7 @@ def _interleaved(image: torch.Tensor, one_hot: torch.Tensor) -> torch.Tensor:
 
 def _is_planar_input(node: Node, program: Program) -> bool:
     """Whether a value is an input that arrives plane by plane, perhaps normalised on the way."""
-    while is_pointwise(node):
+    while is_pointwise(node) or op_name(node) == "to":
         sources = [n for n in node.all_input_nodes if is_tensor(n) and not program.is_constant(n)]
         if len(sources) != 1:
             return False

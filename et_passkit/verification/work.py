@@ -7,14 +7,13 @@ from typing import Any
 
 from torch.utils.flop_counter import FlopCounterMode
 
-from et_passkit.engine.program import Program
 from et_passkit.verification.interpreter import Eager
 
 _PER_NODE = 2e6  # What a core computes in the 40 µs that interpreting a small node takes.
 
 
-def operations(program: Program, inputs: Sequence[Any]) -> float:
+def operations(model: Eager, inputs: Sequence[Any]) -> float:
     """Floating-point operations, with an allowance for each node."""
     with FlopCounterMode(display=False) as counter:
-        Eager(program)(inputs)
-    return counter.get_total_flops() + _PER_NODE * sum(1 for _ in program.nodes())
+        model(inputs)
+    return counter.get_total_flops() + _PER_NODE * sum(1 for _ in model.program.nodes())
