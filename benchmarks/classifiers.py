@@ -64,7 +64,7 @@ def lowered(model: torch.nn.Module, calibration: Batches, flow: str) -> Iterator
 
 
 def by_nncf(model: torch.nn.Module, calibration: Batches) -> Iterator[Run]:
-    """Its defaults, which leave more tensors in float than an NPU could."""
+    """With its defaults. The result runs in PyTorch."""
     os.environ["NNCF_CI"] = "1"  # No telemetry.
     import nncf
 

@@ -98,3 +98,10 @@ def float_weight(node: Node, program: Program, role: str = "weight") -> torch.Te
     if found is None or not found.is_floating_point():
         raise Refusal(f"its {role} is not a constant of floats")
     return found
+
+
+def times_inputs(weight: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """A layer's weight with one factor for each input channel folded in, whatever its groups."""
+    groups = len(factors) // weight.shape[1]
+    by_output = factors.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
+    return weight * by_output.view(*by_output.shape, *[1] * (weight.dim() - 2))

@@ -26,6 +26,7 @@ from et_passkit.engine import (
     shape,
     value,
 )
+from et_passkit.engine.convolution import times_inputs
 from et_passkit.passes.legalising import require_plain_floats
 
 _REARRANGING = ("permute", "transpose", "movedim", "unsqueeze")
@@ -106,13 +107,13 @@ class FoldPixelScaling(Rewrite[ScaledPixels]):
         for step in (step for step in found.steps if op_name(step) in _REARRANGING):
             x = edit.call_like(step, input=x)
         if not found.is_padded:
-            bias = bias + (weight * _by_input(found.offset, conv)).flatten(1).sum(1)
+            bias = bias + times_inputs(weight, found.offset).flatten(1).sum(1)
         elif found.offset.any():
             x = self._shifted(x, (found.offset / found.gain).float(), edit)
         if found.pad:
             x = edit.call_like(found.pad, input=x)
         changes = {"bias": bias.float()} if isinstance(bias, Tensor) else {}
-        weight = (weight * _by_input(found.gain, conv)).float()
+        weight = times_inputs(weight, found.gain).float()
         new = conv.rebuild(edit, input=edit.strided_like(x, conv.node), weight=weight, **changes)
         edit.substitute(conv.node, new, [*found.steps, *filter(None, [found.pad])])
 
@@ -157,14 +158,6 @@ def _by_channel(steps: list[Node], level: int, program: Program) -> Tensor:
     rows = _run(steps, grey, program).transpose(0, 1).flatten(1)
     require((rows == rows[:, :1]).all(), "the scaling differs from pixel to pixel")
     return rows[:, 0]
-
-
-def _by_input(numbers: Tensor, conv: Convolution) -> Tensor:
-    """One for each input channel, shaped to multiply the weight."""
-    by_output = numbers.view(conv.groups, -1).repeat_interleave(
-        shape(conv.weight)[0] // conv.groups, 0
-    )
-    return by_output.view(*by_output.shape, *[1] * len(conv.kernel))
 
 
 def _shifted_in_runs(x: Tensor, ones: Tensor, shifts: Tensor) -> Tensor:

@@ -28,9 +28,11 @@ from et_passkit.engine import (
     op_name,
     operand,
     require,
+    same_size,
     shape,
     users,
 )
+from et_passkit.engine.convolution import times_inputs
 from et_passkit.engine.forks import store
 from et_passkit.verification.evaluator import CannotRun
 
@@ -98,6 +100,10 @@ def _sets(program: Program, calibration: Calibration) -> Iterator[ScaledChannels
                 continue
             channels = ScaledChannels.of(layer, program)
             done.update(channels.producers)
+            require(
+                not any(same_size(n, 0) for node in channels.axes for n in shape(node)),
+                "it is empty",
+            )
             for node in channels.gated:
                 require((channels.axes[node], len(shape(node))) == (1, 4), "it is no image")
                 require(only_user(operand(node)), "its input is also used elsewhere")
@@ -118,22 +124,12 @@ def _roundings(
             span = (high.max() - low.min()) / reach.max().clamp(min=1e-30)
             yield Rounding(reach[None], span[None] ** 2 * _STEP_POWER, sensitivities[node], -1)
     for layer in channels.consumers:
-        weight, (_, powers) = (
-            float_weight(arguments(layer)["weight"], program),
-            seen[operand(layer)],
-        )
-        if powers and weight.shape[1] == len(
-            powers.mean
-        ):  # A depthwise layer has a step for each channel.
+        weight, powers = float_weight(arguments(layer)["weight"], program), seen[operand(layer)][1]
+        # A depthwise layer has a step for each channel, and loses nothing.
+        if powers and weight.shape[1] == len(powers.mean):
             taps = weight.abs()[..., None].flatten(2)
             harms = sensitivities[layer] * _STEP_POWER * _OF_WEIGHTS * taps.shape[2]
             yield Rounding(taps.amax(2), harms, powers.mean, 1)
-
-
-def _times_inputs(weight: Tensor, scales: Tensor) -> Tensor:
-    groups = len(scales) // weight.shape[1]
-    by_output = scales.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
-    return weight * by_output.view(*by_output.shape, *[1] * (weight.dim() - 2))
 
 
 def _scale_weights(channels: ScaledChannels, scales: Tensor, draft: Draft) -> None:
@@ -144,7 +140,7 @@ def _scale_weights(channels: ScaledChannels, scales: Tensor, draft: Draft) -> No
                 _set(layer, key, old / scales.view(-1, *[1] * (old.dim() - 1)), draft)
     for layer in channels.consumers:
         old = float_weight(arguments(layer)["weight"], draft.program)
-        _set(layer, "weight", _times_inputs(old, scales), draft)
+        _set(layer, "weight", times_inputs(old, scales), draft)
 
 
 def _set(layer: Node, key: str, tensor: Tensor, draft: Draft) -> None:
