@@ -176,6 +176,23 @@ def test_biases_take_up_the_mean_error():
     assert plain.report.accuracy.sqnr_db < 10 < 30 < ours.report.accuracy.sqnr_db
 
 
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU(), nn.Hardswish(inplace=True)])
+@pytest.mark.filterwarnings("ignore::et_passkit.PasskitWarning")
+def test_a_bias_follows_the_values_that_the_activation_lets_through(activation):
+    """Rounding takes 0.77 from the sums that pass, and adds as much to those that are cut off."""
+
+    def lossy():
+        layers = nn.Sequential(nn.Linear(256, 8), activation)
+        layers[0].weight.data.fill_(0.003).diagonal().fill_(4.0)
+        return layers
+
+    model, batches = seeded(lossy, (16, 256))
+    signs = torch.tensor([1.0, -1.0] * 8)[:, None]
+    batches = [(0.05 * x + signs,) for (x,) in batches]
+    ours, plain = (lowered(model, batches, disable=off) for off in ([], ["core.correct_biases"]))
+    assert plain.report.accuracy.sqnr_db < 18 < 28 < ours.report.accuracy.sqnr_db
+
+
 @pytest.mark.filterwarnings("ignore::et_passkit.PasskitWarning")
 def test_a_range_leaves_out_what_the_next_function_discards():
     def deep():

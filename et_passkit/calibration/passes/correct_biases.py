@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -10,15 +9,16 @@ from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.calibration.base import CalibratedPass, Calibration
-from et_passkit.calibration.passes.discarding import what_is_read
+from et_passkit.calibration.passes.activations import Activation, has_one_tap
 from et_passkit.calibration.weights import stored_bias
 from et_passkit.contracts.spec import INT8
-from et_passkit.engine import Draft, Program, arguments, op_name, readers, shape, value
+from et_passkit.engine import Draft, Program, arguments, op_name, shape, value
 from et_passkit.engine.forks import store
 from et_passkit.engine.sizes import example_size
 
 _MOST_BATCHES = 32
 _OUTLYING = 3.0  # A batch whose error is so many times the median is left out.
+_DAMPING = 0.1  # Of a channel's steepest slope, squared. One that is seldom open moves less.
 _MOST_VALUES = 2**25  # In the largest result, over all batches, which are held side by side.
 
 
@@ -34,9 +34,8 @@ class CorrectBiases(CalibratedPass[None]):
             return {}
         layers = program.find({"linear", "convolution"})
         wanted = (layer for layer in layers if calibration.preset_of(layer) == INT8)
-        return dict.fromkeys(
-            layer for layer in wanted if _sums(layer) and stored_bias(layer, program)
-        )
+        summing = (layer for layer in wanted if not has_one_tap(layer))  # The others open gates.
+        return dict.fromkeys(layer for layer in summing if stored_bias(layer, program))
 
     def run(self, draft: Draft, seen: Mapping[Node, None], calibration: Calibration) -> None:
         program = draft.program
@@ -46,7 +45,7 @@ class CorrectBiases(CalibratedPass[None]):
         for node in program.graph.nodes:
             expected, actual = exact.step(node), rounded.step(node)
             if node in seen and (bias := stored_bias(node, program)):
-                error = _mean_error(node, expected, actual)
+                error = _mean_error(node, Activation(node, program), expected, actual)
                 if error.isfinite().all():
                     old = program.stored(bias).detach()
                     store(program, bias, old + error.to(old.dtype))
@@ -55,22 +54,28 @@ class CorrectBiases(CalibratedPass[None]):
                     draft.rewrites += 1
 
 
-def _sums(layer: Node) -> bool:
-    """One weight alone has no error. Such a layer opens a gate, and its input is clipped."""
-    return math.prod(shape(arguments(layer)["weight"])[1:]) > 1
-
-
 def _channel_axis(layer: Node) -> int:
     return -1 if op_name(layer) == "linear" else 1 - len(shape(arguments(layer)["weight"]))
 
 
-def _mean_error(layer: Node, expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
-    """In what is read of it. One input far beyond the ranges must not shift all the others."""
-    bounds, axis = what_is_read(readers(layer)), _channel_axis(layer)
-    pairs = zip(expected, actual, strict=True)
-    differences = (old.clamp(*bounds) - new.clamp(*bounds) for old, new in pairs)
-    errors = torch.stack(
-        [one.movedim(axis, 0)[..., None].flatten(1).mean(1) for one in differences]
-    )
+def _mean_error(
+    layer: Node, activation: Activation, expected: Sequence[Tensor], actual: Sequence[Tensor]
+) -> Tensor:
+    """The shift with the least squared error behind the activation.
+
+    Most of a SiLU's inputs are negative and count for little. Their mean would mislead.
+    """
+
+    def by_channel(values: Tensor) -> Tensor:
+        return values.movedim(_channel_axis(layer), 0)[..., None].flatten(1)
+
+    def moments(old: Tensor, new: Tensor) -> Tensor:
+        wanted, slopes = activation.with_slopes(old)
+        error, power = by_channel(slopes * (wanted - activation(new))), by_channel(slopes.square())
+        return torch.stack([error.mean(1), power.mean(1), power.amax(1)])
+
+    errors, powers, peaks = torch.stack(list(map(moments, expected, actual)), 1)
     sizes = errors.norm(dim=1)
-    return errors[~(sizes > _OUTLYING * sizes.median())].mean(0)
+    usual = errors[~(sizes > _OUTLYING * sizes.median())].mean(0)
+    power = (powers.mean(0) + _DAMPING * peaks.amax(0)) / (1 + _DAMPING)
+    return (usual / power).where(power > 0, 0)
