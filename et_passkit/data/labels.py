@@ -107,7 +107,7 @@ def _composed(name: str) -> str:
 
 
 def _folded(name: str) -> str:
-    return canonical(_composed(name))
+    return canonical(unicodedata.normalize("NFKC", name))  # Also for a space that does not break.
 
 
 def _is_label(item: Any) -> bool:

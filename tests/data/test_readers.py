@@ -52,15 +52,15 @@ def test_folders_are_classes(tmp_path, names, labels):
 
 def test_a_list_gives_the_classes_their_order(tmp_path):
     listing = (
-        paint(tmp_path, ["rouge", "E\N{COMBINING ACUTE ACCENT}meraude", "n01"]) / "classes.txt"
+        paint(tmp_path, ["rouge vif", "E\N{COMBINING ACUTE ACCENT}meraude", "n01"]) / "classes.txt"
     )
     listing.write_text(
-        "Rouge \r\n\N{LATIN SMALL LETTER E WITH ACUTE}meraude\r\nn01 blue\r\n", "utf-8-sig"
+        "Rouge\xa0vif \r\n\N{LATIN SMALL LETTER E WITH ACUTE}meraude\r\nn01 blue\r\n", "utf-8-sig"
     )
     options = {"validation": tmp_path, "reader_options": {"classes": listing}}
     edge = et_passkit.lower(Colour(), IMAGE, "xnnpack", limits={"top1": 1}, **options)
     assert edge.report.accuracy.scores[0].samples == 3
-    listing.write_text("rouge\nemeraude\nn01")
+    listing.write_text("rouge vif\nemeraude\nn01")
     with pytest.raises(PasskitError, match="Did you mean 'emeraude'"):
         et_passkit.lower(Colour(), IMAGE, "xnnpack", **options)
 
