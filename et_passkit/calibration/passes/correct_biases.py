@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.calibration.base import CalibratedPass, Calibration
-from et_passkit.calibration.passes.activations import Activation, has_one_tap
+from et_passkit.calibration.passes.nonlinearity import Nonlinearity, has_one_tap
 from et_passkit.calibration.weights import stored_bias
 from et_passkit.contracts.spec import INT8
 from et_passkit.engine import Draft, Program, arguments, op_name, shape, value
@@ -45,7 +45,7 @@ class CorrectBiases(CalibratedPass[None]):
         for node in program.graph.nodes:
             expected, actual = exact.step(node), rounded.step(node)
             if node in seen and (bias := stored_bias(node, program)):
-                error = _mean_error(node, Activation(node, program), expected, actual)
+                error = _mean_error(node, Nonlinearity(node, program), expected, actual)
                 if error.isfinite().all():
                     old = program.stored(bias).detach()
                     store(program, bias, old + error.to(old.dtype))
@@ -59,7 +59,7 @@ def _channel_axis(layer: Node) -> int:
 
 
 def _mean_error(
-    layer: Node, activation: Activation, expected: Sequence[Tensor], actual: Sequence[Tensor]
+    layer: Node, function: Nonlinearity, expected: Sequence[Tensor], actual: Sequence[Tensor]
 ) -> Tensor:
     """The shift with the least squared error behind the activation.
 
@@ -70,8 +70,8 @@ def _mean_error(
         return values.movedim(_channel_axis(layer), 0)[..., None].flatten(1)
 
     def moments(old: Tensor, new: Tensor) -> Tensor:
-        wanted, slopes = activation.with_slopes(old)
-        error, power = by_channel(slopes * (wanted - activation(new))), by_channel(slopes.square())
+        wanted, slopes = function.with_slopes(old)
+        error, power = by_channel(slopes * (wanted - function(new))), by_channel(slopes.square())
         return torch.stack([error.mean(1), power.mean(1), power.amax(1)])
 
     errors, powers, peaks = torch.stack(list(map(moments, expected, actual)), 1)

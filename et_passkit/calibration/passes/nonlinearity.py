@@ -24,7 +24,7 @@ from et_passkit.engine import (
 from et_passkit.quantization.layers import is_dequantize, is_quantize
 
 
-class Activation:
+class Nonlinearity:
     """All that is read of the layer goes through it. It has no rounding, and may do nothing."""
 
     def __init__(self, layer: Node, program: Program) -> None:
