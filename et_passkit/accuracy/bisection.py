@@ -15,7 +15,7 @@ from et_passkit.accuracy.isolation import ToolError, isolated
 from et_passkit.engine.ops import is_tensor, operand, users, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
-from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.quantization.layers import is_dequantize, is_qdq, is_quantize
 from et_passkit.reporting.accuracy import BackendFault
 from et_passkit.reporting.progress import Progress
 from et_passkit.running.shrinking import minimized
@@ -95,7 +95,7 @@ class _NoProgram(Exception):
 
 
 def _is_operator(node: Node, program: Program) -> bool:
-    is_glue = is_quantize(node) or is_dequantize(node) or program.is_constant(node)
+    is_glue = is_qdq(node) or program.is_constant(node)
     return node.op == "call_function" and is_tensor(node) and not is_glue
 
 

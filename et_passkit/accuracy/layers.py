@@ -19,7 +19,7 @@ from et_passkit.accuracy.sources import Watched, flipping_steps, lossy_quantizes
 from et_passkit.engine.ops import operand, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate, module_call
-from et_passkit.quantization.layers import is_dequantize, is_quantize, nearest_located
+from et_passkit.quantization.layers import is_dequantize, is_qdq, is_quantize, nearest_located
 from et_passkit.quantization.unrounded import rounding_only_at
 from et_passkit.reporting.accuracy import LayerError
 from et_passkit.reporting.progress import Progress
@@ -131,7 +131,7 @@ def _layers(program: Program, sources: list[Node]) -> list[_Layer]:
 
 def _first_reader(program: Program, node: Node) -> Node:
     """The layer that a weight or an input is quantized for."""
-    while is_quantize(node) or is_dequantize(node) or program.is_constant(node):
+    while is_qdq(node) or program.is_constant(node):
         readers = [user for user in node.users if user.op == "call_function" and user.users]
         if not readers:
             break

@@ -232,7 +232,7 @@ CALIBRATED = [
     ),
     _remedy(
         "correct_biases",
-        "Move each bias by its layer's mean error",
+        "Move each bias to the least error behind its layer's nonlinearity",
         *("tie_feedback", "share_weight_scales", "coarsen_weights", "round_weights"),
     ),
 ]

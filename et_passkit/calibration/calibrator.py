@@ -21,7 +21,7 @@ from et_passkit.engine.ops import operand
 from et_passkit.engine.program import Program
 from et_passkit.engine.values import dynamic_shapes_of
 from et_passkit.planning.schedule import Schedule
-from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.quantization.layers import is_qdq
 from et_passkit.quantization.pt2e import Pt2e, tensors_of, with_tensors
 from et_passkit.verification.evaluator import CannotRun
 
@@ -134,7 +134,7 @@ class Calibrator:
 
 def _without_scales(converted: Program) -> dict[str, Any]:
     """The model's own fixed tensors."""
-    rounding = (node for node in converted.graph.nodes if is_quantize(node) or is_dequantize(node))
+    rounding = (node for node in converted.graph.nodes if is_qdq(node))
     scales = {s.target for node in rounding for s in node.all_input_nodes if s is not operand(node)}
     tensors = tensors_of(converted)
     return {name: tensors[name] for name in tensors.keys() - scales - converted.mutated}

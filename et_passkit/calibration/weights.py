@@ -11,7 +11,7 @@ from torch.fx import Node
 from et_passkit.engine.forks import store
 from et_passkit.engine.ops import arguments, operand, spelling
 from et_passkit.engine.program import Program
-from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.quantization.layers import is_dequantize, is_qdq, is_quantize
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def weights_of(program: Program, floats: Mapping[str, Tensor] | None = None) -> 
 def stored_bias(layer: Node, program: Program) -> Node | None:
     """A layer's own bias in float, behind its rounding if it has any."""
     node = arguments(layer)["bias"]
-    while node is not None and (is_quantize(node) or is_dequantize(node)) and len(node.users) == 1:
+    while node is not None and is_qdq(node) and len(node.users) == 1:
         node = operand(node)
     return node if node and not program.in_branch(layer) and is_own(node, program) else None
 

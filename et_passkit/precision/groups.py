@@ -13,7 +13,7 @@ from et_passkit.accuracy.sources import lossy_quantizes
 from et_passkit.calibration.weights import Weight, weights_of
 from et_passkit.engine.ops import is_tensor, operand, value
 from et_passkit.engine.program import Program
-from et_passkit.quantization.layers import Layer, is_dequantize, is_quantize, layer_of
+from et_passkit.quantization.layers import Layer, is_qdq, layer_of
 from et_passkit.quantization.overrides import Overrides
 from et_passkit.toolchain.parts import OperatorCost
 
@@ -81,13 +81,13 @@ def merged(groups: Sequence[Group], most: int) -> list[Group]:
 
 
 def computes_floats(node: Node) -> bool:
-    if node.op != "call_function" or is_quantize(node) or is_dequantize(node):
+    if node.op != "call_function" or is_qdq(node):
         return False
     has_several_results = isinstance(value(node), tuple | list)
     return has_several_results or (is_tensor(node) and value(node).is_floating_point())
 
 
 def _unrounded(node: Node) -> Node:
-    while is_quantize(node) or is_dequantize(node):
+    while is_qdq(node):
         node = operand(node)
     return node

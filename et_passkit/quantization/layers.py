@@ -20,6 +20,10 @@ def is_dequantize(node: Node) -> bool:
     return op_name(node).rpartition(".")[2] in ("dequantize", "dequantize_affine")
 
 
+def is_qdq(node: Node) -> bool:
+    return is_quantize(node) or is_dequantize(node)
+
+
 def nearest_located(node: Node) -> Node:
     """Weights, inputs and some nodes that a vendor makes have no line. They go with their user."""
     found = node
@@ -42,5 +46,5 @@ def spelled(layer: Layer) -> tuple[str, str]:
 
 
 def _is_located(node: Node) -> bool:
-    computes = node.op == "call_function" and not (is_quantize(node) or is_dequantize(node))
+    computes = node.op == "call_function" and not is_qdq(node)
     return computes and bool(locate(node) and node.meta.get("nn_module_stack"))

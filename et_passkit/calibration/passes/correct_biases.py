@@ -23,7 +23,7 @@ _MOST_VALUES = 2**25  # In the largest result, over all batches, which are held 
 
 
 class CorrectBiases(CalibratedPass[None]):
-    """Move each bias by the mean error of its layer, which the layers after it would amplify.
+    """Move each bias against its layer's error, which the layers after it would amplify.
 
     The batches go through the float and the quantized graph abreast, so each layer is measured
     behind those that have been corrected.
@@ -45,7 +45,7 @@ class CorrectBiases(CalibratedPass[None]):
         for node in program.graph.nodes:
             expected, actual = exact.step(node), rounded.step(node)
             if node in seen and (bias := stored_bias(node, program)):
-                error = _mean_error(node, Nonlinearity(node, program), expected, actual)
+                error = _best_shift(node, Nonlinearity(node, program), expected, actual)
                 if error.isfinite().all():
                     old = program.stored(bias).detach()
                     store(program, bias, old + error.to(old.dtype))
@@ -58,7 +58,7 @@ def _channel_axis(layer: Node) -> int:
     return -1 if op_name(layer) == "linear" else 1 - len(shape(arguments(layer)["weight"]))
 
 
-def _mean_error(
+def _best_shift(
     layer: Node, function: Nonlinearity, expected: Sequence[Tensor], actual: Sequence[Tensor]
 ) -> Tensor:
     """The shift with the least squared error behind the activation.

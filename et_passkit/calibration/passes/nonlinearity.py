@@ -21,7 +21,8 @@ from et_passkit.engine import (
     users,
     value,
 )
-from et_passkit.quantization.layers import is_dequantize, is_quantize
+from et_passkit.engine.aliasing import written
+from et_passkit.quantization.layers import is_qdq
 
 
 class Nonlinearity:
@@ -35,10 +36,11 @@ class Nonlinearity:
     def __call__(self, x: Tensor) -> Tensor:
         known: dict[Node, Any] = {**self._constants, self._layer: x}
         for step in self._steps:
-            if _rounds(step):
+            if is_qdq(step):
                 x = known[step] = known[operand(step)]
-            else:  # It may write to its operand.
-                args, kwargs = map_arg((step.args, step.kwargs), lambda n: known[n].clone())
+            else:
+                own = known | {node: known[node].clone() for node in written(step)}
+                args, kwargs = map_arg((step.args, step.kwargs), own.__getitem__)
                 x = known[step] = step.target(*args, **kwargs)  # type: ignore[operator]
         return x
 
@@ -71,13 +73,9 @@ def _steps_after(layer: Node, program: Program) -> list[Node]:
 def _is_elementwise(node: Node, inside: list[Node], program: Program) -> bool:
     if not all(source in inside or program.is_constant(source) for source in node.all_input_nodes):
         return False
-    if _rounds(node):
+    if is_qdq(node):
         return True
     is_gain = op_name(node) == "convolution" and has_one_tap(node)
     if not ((is_gain or is_pointwise(node)) and is_tensor(node)):
         return False
     return value(node).is_floating_point() and same_shape(shape(node), shape(inside[0]))
-
-
-def _rounds(node: Node) -> bool:
-    return is_quantize(node) or is_dequantize(node)
