@@ -60,6 +60,8 @@ if TYPE_CHECKING:
         CostModel,
         DelegateSimulator,
         Estimate,
+        Loaded,
+        Loader,
         LoweredMethod,
         Metric,
         OperatorCost,
@@ -88,6 +90,8 @@ __all__ = [
     "Internal",
     "Labels",
     "LayerError",
+    "Loaded",
+    "Loader",
     "Location",
     "Lowered",
     "LoweredMethod",
@@ -160,7 +164,7 @@ _LAZY = {
     "toolchain.auditing": "Auditor",
     "toolchain.base": "Toolchain",
     "toolchain.parts": "CostModel DelegateSimulator Estimate LoweredMethod Metric OperatorCost "
-    "ProgramSimulator Reader",
+    "ProgramSimulator Reader Loaded Loader",
     "toolchain.seams": "Seams",
 }
 

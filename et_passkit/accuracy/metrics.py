@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import canonical
@@ -73,6 +74,36 @@ class Top1(Share):
 
 class Top5(Top1):
     ranks = 5
+
+
+class TokenAgreement(Share):
+    """The positions at which the likeliest next token is the float model's."""
+
+    def hits(self, expected: Sequence[Any], actual: Sequence[Any]) -> Tensor:
+        old, new = ([rows.argmax(1) for rows in _token_logits(side)] for side in (expected, actual))
+        return torch.cat(old) == torch.cat(new)
+
+
+class Perplexity(Metric):
+    """The labels are the tokens that follow. A negative one counts for nothing."""
+
+    needs_labels, higher_is_better = True, False
+
+    def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
+        losses = []
+        for given, rows in zip(expected, _token_logits(actual), strict=True):
+            labels = torch.as_tensor(given).flatten().long()
+            if len(labels) != len(rows):
+                raise PasskitError(f"a batch has {len(labels)} labels for {len(rows)} positions")
+            known = labels >= 0
+            losses.append(cross_entropy(rows[known].float(), labels[known], reduction="none"))
+        return float(torch.cat(losses).double().mean().exp())
+
+
+def _token_logits(batches: Sequence[Any]) -> list[Tensor]:
+    """The first output of each batch, with a row for each position."""
+    firsts = (pytree.tree_leaves(batch)[0] for batch in batches)
+    return [logits.reshape(-1, logits.shape[-1]) for logits in firsts]
 
 
 USUAL: dict[str, type[Share]] = {"top1": Top1, "top5": Top5, "agreement": Agreement}

@@ -30,7 +30,7 @@ from et_passkit.reporting.records import Cost
 
 @contained
 def lower(
-    model: torch.nn.Module | ExportedProgram | Mapping[str, Any],
+    model: torch.nn.Module | ExportedProgram | Mapping[str, Any] | str,
     inputs: Any,
     target: Any,
     *,
@@ -53,13 +53,15 @@ def lower(
     cost_model: str | None = None,
     reader: str | None = None,
     reader_options: Mapping[str, Any] | None = None,
+    model_options: Mapping[str, Any] | None = None,
     **plan_options: Any,
 ) -> Lowered:
     """Export, run the pre-quant passes, quantize, run the edge passes, partition, and measure.
 
     Args:
         model: A module, or a program from ``torch.export``. It is not changed. For several
-            methods give them by name, and so too ``inputs`` and the data.
+            methods give them by name, and so too ``inputs`` and the data. ``"hf:NAME"`` and
+            ``"timm:NAME"`` load one, with its inputs.
         inputs: A tuple of example inputs, or a dictionary of keyword inputs. None stands for an
             exported program's own examples.
         target: What `plan` takes, or a `Plan`.
@@ -88,6 +90,7 @@ def lower(
         cost_model: Likewise, the one to estimate with.
         reader: The name of the one for data in files. By default their suffixes decide.
         reader_options: Its settings, such as ``mean`` and ``std`` for photographs.
+        model_options: The settings of a model's loader, such as ``context`` for ``hf:``.
         plan_options: The keyword arguments of `plan`.
     """
     request = Request(
@@ -104,14 +107,14 @@ def lower(
         constant_methods=constant_methods,
         generate_etrecord=generate_etrecord,
     )
-    source = Source(model, inputs, dynamic_shapes, calibration, validation, feedback)
+    source = Source(model, inputs, dynamic_shapes, calibration, validation, feedback, model_options)
     plan = as_plan(target, plan_options)
     return fulfil(read(plan, source, request, reader, reader_options), progress)
 
 
 @contained
 def measure(
-    model: torch.nn.Module | ExportedProgram | Mapping[str, Any],
+    model: torch.nn.Module | ExportedProgram | Mapping[str, Any] | str,
     inputs: Any,
     target: Any,
     **options: Any,

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from et_passkit.api.loading import load, reader_defaults, with_loaded
 from et_passkit.api.plan import Plan, loaded_of, targets_of
 from et_passkit.contracts.errors import PasskitError, did_you_mean
 from et_passkit.contracts.spec import FLOAT
@@ -71,10 +72,14 @@ def read(
     reader_options: Mapping[str, Any] | None = None,
 ) -> Task:
     """What the caller gives wins over a loaded plan."""
-    saved, is_named = loaded_of(plan) or SavedPlan(target=""), isinstance(source.model, Mapping)
+    saved = loaded_of(plan) or SavedPlan(target="")
     keys = ("quantizer", "overrides", "quantized_io", "camera", "simulator", "cost_model")
     unset = {key: getattr(saved, key) for key in keys if getattr(request, key) in (None, {})}
     request = replace(request, targets=targets_of(plan), **unset)
+    note = None
+    if loaded := load(source, request):
+        source, request, note = with_loaded(loaded, source, request, saved.data)
+    is_named = isinstance(source.model, Mapping)
     split = _by_method(source, request) if is_named else {"forward": (source, request)}
     if taken := split.keys() & (request.constant_methods or {}).keys():
         raise PasskitError(f"{min(taken)} is both a method and a constant method. Rename one.")
@@ -84,7 +89,9 @@ def read(
             "Save a plan for this model."
         )
     options = {**saved.data.reader_options, **(reader_options or {})}
+    options = reader_defaults(loaded, options) | options
     files = Files(request.targets[0].catalog.parts, reader or saved.data.reader, options)
+    files.notes += filter(None, [note])
     methods, requests, paths, weights = {}, {}, [], Copies()
     for name, (own, wanted) in split.items():
         with naming(name, is_named):

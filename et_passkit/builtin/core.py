@@ -247,6 +247,10 @@ PARTS: list[tuple[Any, str, str, str]] = [
     ("metric", "sqnr", "accuracy.metrics:Sqnr", "Signal to noise in dB, of the worst output"),
     ("metric", "cosine", "accuracy.metrics:Cosine", "Cosine similarity, of the worst output"),
     ("metric", "agreement", "accuracy.metrics:Agreement", "Rows with the float model's class"),
+    ("metric", "perplexity", "accuracy.metrics:Perplexity", "Of the tokens that really follow"),
+    ("metric", "token_agreement", "accuracy.metrics:TokenAgreement", "The float model's tokens"),
+    ("loader", "hf", "hub.huggingface:HuggingFace", "A model of transformers, by name or folder"),
+    ("loader", "timm", "hub.classifiers:Timm", "A classifier of timm, by name or folder"),
 ]
 
 

@@ -64,7 +64,7 @@ def use_core_passes(context: Context) -> Mapping[str, Mapping[str, Any]] | None:
 
 @_hookspec
 def declare_parts(context: Context) -> Iterable[Part | Preset] | None:
-    """Presets, simulators, cost models, readers and metrics, for any target and for this chip.
+    """Presets, simulators, cost models, readers, metrics and loaders, for any target and chip.
 
     >>> return [Part("simulator", "board", "acme.board:Board", targets=["arm"])]
     """

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, get_args
 from et_passkit.contracts.errors import PasskitError, unknown
 from et_passkit.contracts.spec import AUTO, FLOAT, INT8, Lazy, canonical, canonical_names
 
-Kind = Literal["preset", "simulator", "cost_model", "reader", "metric"]
+Kind = Literal["preset", "simulator", "cost_model", "reader", "metric", "loader"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 CALIBRATE_MASKS, ROUND_WEIGHTS = "core.calibrate_masks", "core.round_weights"
 COARSEN_WEIGHTS = "core.coarsen_weights"
@@ -20,11 +20,11 @@ _FOR_INT8 = "core.separate_outputs", "core.keep_bytes", *_REMEDIES
 
 @dataclass(frozen=True)
 class Part:
-    """A simulator, a cost model, a reader or a metric, which users choose by name.
+    """A simulator, a cost model, a reader, a metric or a loader, which users choose by name.
 
     Attributes:
         factory: ``factory(context)`` gives a `DelegateSimulator` or `ProgramSimulator`, a
-            `CostModel`, a `Reader` or a `Metric`. Such a class will do.
+            `CostModel`, a `Reader`, a `Metric` or a `Loader`. Such a class will do.
         summary: One line for listings.
         targets: The targets served. The default is the plugin's own; ``core`` serves them all.
     """
@@ -54,6 +54,7 @@ class Preset:
         quantizer: ``quantizer(context, is_wanted)`` gives a PT2E quantizer that annotates the
             nodes for which ``is_wanted(node)`` holds. Without it, the `Toolchain` is asked.
         targets: As for a `Part`.
+        gains_from_data: False if calibration data gain too little for a loader to make some.
     """
 
     kind: ClassVar[Kind] = "preset"
@@ -66,6 +67,7 @@ class Preset:
     quantizes: bool = True
     quantizer: Lazy | None = None
     targets: Sequence[str] = ()
+    gains_from_data: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", canonical(self.name))

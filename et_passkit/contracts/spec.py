@@ -97,6 +97,8 @@ class PassSpec:
             passes are tried together, and are kept if held-out batches show a gain.
         takes: For an option whose default does not show its type: a type such as ``int | None``,
             or a function that raises `PasskitError` for a wrong setting.
+        takes_quantized: The pre-quant pass is right among q/dq nodes too, so it also runs on a
+            model that arrives quantized.
     """
 
     name: str
@@ -123,6 +125,7 @@ class PassSpec:
     calibrated: Calibrated | None = None
     remedy: bool = False
     takes: Mapping[str, Any] = field(default_factory=dict)
+    takes_quantized: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _PASS_NAME.fullmatch(self.name.strip()):

@@ -46,6 +46,7 @@ class Target:
         options: What users may set in ``target_options``. Hooks find them in `Context.options`.
         check_options: For what `Option` cannot say. From a context it gives the options as they
             are to be recorded, or raises `PasskitError`. It must not import torch.
+        has_dynamic_shapes: The backend takes inputs of varying size, so a loader may give it those.
     """
 
     chips: Sequence[str] = ()
@@ -59,6 +60,7 @@ class Target:
     seams: Sequence[str] = ()
     options: Sequence[Option] = ()
     check_options: Lazy | None = None
+    has_dynamic_shapes: bool = False
 
     def distance_to(self, partitioner: object) -> int | None:
         """How far up a partitioner's ancestry the first claimed class is, if there is one."""

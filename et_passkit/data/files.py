@@ -38,6 +38,16 @@ def is_hidden(file: Path, folder: Path) -> bool:
     return any(part.startswith(".") for part in file.relative_to(folder).parts)
 
 
+def typed_like(setting: Any, usual: Any) -> Any:
+    """Text, as a command line gives it, is read as the default's type."""
+    if not (isinstance(setting, str) and isinstance(usual, int | float)):
+        return setting
+    try:
+        return msgspec.convert(setting.strip(), type(usual), strict=False)
+    except msgspec.ValidationError as error:
+        raise PasskitError(f"The setting {setting!r} does not fit ({error}).") from error
+
+
 @dataclass
 class Files:
     """Reads the data of one lowering. Each reader gets those of the ``options`` that it has.
@@ -78,17 +88,12 @@ class Files:
         if not path.exists():
             raise PasskitError("it is no file or folder. Check the path.")
         reader: Reader = self.parts.build("reader", self.reader or self._reader_for(path))
-        options = {key: self._setting(key, usual) for key, usual in reader.options.items()}
+        reader.purpose, defaults = purpose, reader.options.items()
+        options = {key: typed_like(self.options.get(key, usual), usual) for key, usual in defaults}
         batches = reader.read(path, program, **options)
         self._known |= options.keys() - getattr(batches, "unused_options", ())
         self.notes += [f"{purpose}: {batches.summary}"] if hasattr(batches, "summary") else []
         return batches
-
-    def _setting(self, key: str, usual: Any) -> Any:
-        """Text, as a command line gives it, is read as the default's type."""
-        setting = self.options.get(key, usual)
-        is_typed = isinstance(setting, str) and isinstance(usual, int | float)
-        return msgspec.convert(setting.strip(), type(usual), strict=False) if is_typed else setting
 
     def _reader_for(self, path: Path) -> str:
         """A plugin's is chosen only where the host has none, so installing it changes nothing."""

@@ -15,6 +15,7 @@ from et_passkit.contracts.errors import PasskitError, one_line
 from et_passkit.data.calls import Call, spread
 from et_passkit.data.labels import ClassFolders
 from et_passkit.data.samples import Samples, of_kind
+from et_passkit.data.tokens import as_stream, is_decoder
 from et_passkit.engine import Program
 from et_passkit.engine.internals import pytree
 from et_passkit.toolchain.parts import Reader
@@ -30,20 +31,29 @@ _BY_PLACE = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class TextReader(Reader):
-    """Each line that is not blank is one sample, padded or cut to the example's length."""
+    """Each line that is not blank is one sample, padded or cut to the example's length.
+
+    For a decoder with a cache, the lines are one running text, of which it gets ``tokens``.
+    """
 
     suffixes = (".txt",)
-    options = MappingProxyType({"tokenizer": None, "classes": None})
+    options = MappingProxyType({"tokenizer": None, "classes": None, "tokens": 0})
     is_last_resort = True  # Notes and lists of classes lie beside data of every kind.
 
     def read(self, path: Path, program: ExportedProgram, **options: Any) -> Samples:
         examples, tree = pytree.tree_flatten(Call(*program.example_inputs))
-        roles = _roles([node.name for node in Program(program).user_inputs()], examples)
-        size, length = torch.atleast_2d(examples[min(roles)]).shape
         listing = options["classes"] and Path(options["classes"]).resolve()
         files = [file for file in of_kind(path, self.suffixes) if file.resolve() != listing]
         if not (found := [(file, line) for file in files for line in _lines(file)]):
             raise PasskitError("it holds no line of text. Give a .txt with a sample on each line.")
+        if is_decoder(Program(program)):
+            text, tokenizer = "\n".join(line for _, line in found), options["tokenizer"]
+            wanted = options["tokens"], self.purpose
+            batches = as_stream(text, tokenizer_named(tokenizer), program, *wanted)
+            batches.summary += f" of {tokenizer} in {path}."
+            return batches
+        roles = _roles([node.name for node in Program(program).user_inputs()], examples)
+        size, length = torch.atleast_2d(examples[min(roles)]).shape
         sources, lines = zip(*spread(found, min(len(found), _MOST_LINES)), strict=True)
         tokens = _tokenized(list(lines), options["tokenizer"], length)
 
@@ -87,22 +97,33 @@ def _lines(file: Path) -> list[str]:
     return list(filter(None, map(str.strip, unicodedata.normalize("NFC", text).split("\n"))))
 
 
-def _tokenized(lines: list[str], name: Any, length: int) -> dict[str, Tensor]:
+def transformers_package() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise PasskitError(
+            "This needs the package transformers. Install it, or et-passkit's extra 'text'."
+        ) from error
+    return transformers
+
+
+def tokenizer_named(name: Any) -> Any:
     if not name:
         raise PasskitError(
             "text needs the model's tokenizer. Give its name on Hugging Face, or its folder, in "
             "the reader option tokenizer."
         )
+    automatic = transformers_package().AutoTokenizer
     try:
-        from transformers import AutoTokenizer
-    except ImportError as error:
-        raise PasskitError("text needs the package transformers. Install it.") from error
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(str(name).strip(), trust_remote_code=False)
+        return automatic.from_pretrained(str(name).strip(), trust_remote_code=False)
     except Exception as error:
         raise PasskitError(
             f"the tokenizer {name} cannot be loaded ({one_line(error)}). Check its name or path."
         ) from error
+
+
+def _tokenized(lines: list[str], name: Any, length: int) -> dict[str, Tensor]:
+    tokenizer = tokenizer_named(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     wanted = {"return_attention_mask": True, "return_token_type_ids": True, "return_tensors": "pt"}
     tokens = tokenizer(lines, padding="max_length", truncation=True, max_length=length, **wanted)

@@ -102,9 +102,34 @@ class Editor:
             aten.sym_size.int, (node, normalize_axis(dim, len(shape(node)))), {}, self._anchor
         )
 
+    def number(self, node: Node, least: int, most: int, span: Any = 1) -> Node:
+        """The one integer that a tensor holds, fit to be an argument.
+
+        It must lie in this range, and so must the last of ``span`` integers that count up from it.
+        """
+        found = self.call(aten.item.default, node)
+        values.bind_number(found, least, most, self.program)
+        internals.assume(value(found) + span <= most + 1)
+        for compare, limit in ((operator.ge, least), (operator.le, most)):  # For later traces.
+            holds = self._add(compare, (found, limit), {}, self._anchor)
+            self.call(internals.ASSERT_SCALAR, holds, f"{node.name} is out of range")
+        return found
+
     def reshape(self, node: Node, sizes: Sequence[int | Node]) -> Node:
         """For a dynamic size give -1 or the result of `size`."""
         return self.call(aten.reshape.default, node, list(sizes))
+
+    def reshape_state(self, node: Node, sizes: Sequence[int]) -> Node:
+        """Store a row-major buffer with other sizes. Its readers so far get a view of the old."""
+        if (old := list(shape(node))) != list(sizes):
+            readers = list(node.users)
+            forks.store(self.program, node, self.program.stored(node).view(list(sizes)))
+            node.meta["val"] = values.fake_like(self.program.stored(node), self._mode)
+            node.meta.pop("tensor_meta", None)
+            view = self.before(min(readers)).call(aten.view.default, node, old)
+            for reader in readers:
+                reader.replace_input_with(node, view)
+        return node
 
     def permute(self, node: Node, dims: Sequence[int]) -> Node:
         return self.call(aten.permute.default, node, list(dims))

@@ -51,11 +51,15 @@ def add_weight(
 
 
 def store(program: Program, node: Node, tensor: torch.Tensor) -> None:
-    """In a captured module, in place of the tensor that a node reads, which forks may share."""
-    owner, _, name = str(node.target).rpartition(".")
+    """In place of the tensor that a node reads, which forks may share."""
     if isinstance(old := program.stored(node), torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, old.requires_grad)
-    setattr(program.module.get_submodule(owner), name, tensor)
+    name = str(program.state_name(node))
+    if exported := program.exported:
+        (exported.state_dict if name in exported.state_dict else exported.constants)[name] = tensor
+    else:
+        owner, _, attribute = name.rpartition(".")
+        setattr(program.module.get_submodule(owner), attribute, tensor)
 
 
 def _add_parameter(program: Program, tensor: torch.Tensor, hint: str) -> Node:

@@ -31,6 +31,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
@@ -46,6 +47,7 @@ __all__ = [
     "suggest_memory_format",
 ]
 
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 CLONE_DIM_ORDER = torch.ops.dim_order_ops._clone_dim_order.default
 M = TypeVar("M", bound=torch.nn.Module)
 _EDIT_HOOKS = ("_replace_hooks", "_create_node_hooks", "_erase_node_hooks")
@@ -201,6 +203,16 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors start at one address. ``data_ptr`` would end a `copy_on_write`."""
     address = torch._C._data_address  # type: ignore[attr-defined]
     return (address(first), first.storage_offset()) == (address(second), second.storage_offset())
+
+
+def assume(condition: Any) -> None:
+    """Make a fact about a symbol that depends on data known, also while guards are suppressed."""
+    suppressed = getattr(symbolic_shapes.TLS, "suppress_guards", False)
+    symbolic_shapes.TLS.suppress_guards = False
+    try:
+        torch._check(condition)
+    finally:
+        symbolic_shapes.TLS.suppress_guards = suppressed
 
 
 def call_on_fakes(target: Any, args: Any, kwargs: Any, mode: FakeTensorMode) -> Any:

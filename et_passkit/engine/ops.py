@@ -36,8 +36,10 @@ _SPELLINGS = {
     "mul": "multiply",
     "div": "divide true_divide",
     "sub": "subtract",
-    "quantize": "quantize_per_tensor quantize_per_channel",
-    "dequantize": "dequantize_per_tensor dequantize_per_channel",
+    "quantize": "quantize_per_tensor quantize_per_channel quantize_per_channel_group "
+    "quantize_per_token",
+    "dequantize": "dequantize_per_tensor dequantize_per_channel dequantize_per_channel_group "
+    "dequantize_per_token",
     **{view: f"{view}_copy" for view in _VIEWS.split()},
 }
 _NAMES = {spelling: name for name, many in _SPELLINGS.items() for spelling in many.split()}

@@ -36,10 +36,13 @@ def settled(sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def example_size(size: Any) -> int:
-    """The size in the example that was exported; 2 for one that depends on data."""
+    """The size in the example that was exported, with 2 for each symbol that depends on data."""
     if isinstance(size, int):
         return size
-    return 2 if size.node.hint is None else int(size.node.hint)
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    known = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    return int(known.xreplace(dict.fromkeys(known.free_symbols, 2)))
 
 
 def evaluate(size: Any, binding: Binding) -> int | None:

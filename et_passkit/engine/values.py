@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
 
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.engine.internals import (
@@ -56,6 +56,15 @@ def infer(node: Node, mode: FakeTensorMode, assumed: dict[Node, Any] | None = No
 
     args, kwargs = map_arg((node.args, node.kwargs), read)
     return call_on_fakes(node.target, args, kwargs, mode)
+
+
+def bind_number(node: Node, least: int, most: int, program: Program) -> None:
+    """Record where the symbol of an ``item`` comes from, and its range, as export would have."""
+    symbol, environment = expression(value(node)), value(node).node.shape_env
+    node.meta["unbacked_bindings"] = compute_unbacked_bindings(environment, value(node))
+    environment.constrain_symbol_range(symbol, least, most)
+    if program.exported:
+        program.exported.range_constraints[symbol] = environment.var_to_range[symbol]
 
 
 def restride(node: Node, tensor: FakeTensor) -> dict[Node, Any] | None:

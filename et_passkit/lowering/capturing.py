@@ -29,6 +29,7 @@ from et_passkit.engine.program import is_real
 from et_passkit.engine.provenance import locate
 from et_passkit.engine.sizes import has_plain_strides
 from et_passkit.engine.values import dynamic_shapes_of
+from et_passkit.lowering.state import with_state_in_buffers
 from et_passkit.lowering.toolchains import toolchain_of
 from et_passkit.lowering.unit import Method
 from et_passkit.planning.schedule import Schedule
@@ -47,6 +48,8 @@ class Source:
     calibration: Any = None
     validation: Any = None
     feedback: Any = None
+    model_options: Any = None
+    checks: Any = None
 
 
 def capture(name: str, source: Source, schedule: Schedule, files: Files, weights: Copies) -> Method:
@@ -78,10 +81,11 @@ def capture(name: str, source: Source, schedule: Schedule, files: Files, weights
         return on_disk(with_float_states(Program(program), found, feedback)) if feedback else found
 
     return Method.of(
-        *(name, _with_own_weights(program, weights), example),
+        *(name, _with_own_weights(with_state_in_buffers(program), weights), example),
         dynamic_shapes=dynamic_shapes,
         calibration=calls(source.calibration, "calibration"),
         validation=calls(source.validation, "validation"),
+        checks=calls(source.checks, "check"),
         labels=labels,
         feedback=feedback,
         origin=origin,

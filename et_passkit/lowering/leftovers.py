@@ -10,7 +10,7 @@ from torch.fx import Node
 from et_passkit.accuracy.execution import DELEGATE
 from et_passkit.data.streams import Feedback
 from et_passkit.engine.forks import weight_nodes
-from et_passkit.engine.ops import op_name, operand, written_as
+from et_passkit.engine.ops import is_tensor, op_name, operand, written_as
 from et_passkit.engine.program import Program
 from et_passkit.engine.provenance import locate
 from et_passkit.reporting.records import Remark
@@ -22,7 +22,14 @@ _CARRYING = ("quantize", "dequantize", "copy", "clone", "alias")
 
 def cpu_nodes(lowered: ExportedProgram) -> list[Node]:
     calls = (node for node in Program(lowered).nodes() if node.op == "call_function")
-    return [node for node in calls if op_name(node) not in _GLUE]
+    return [node for node in calls if op_name(node) not in _GLUE and not _only_checks(node)]
+
+
+def _only_checks(node: Node) -> bool:
+    """Serialising drops the assertions on sizes."""
+    is_assertion = op_name(node) in ("_assert_scalar", "sym_constrain_range_for_size")
+    is_number = not is_tensor(node) and op_name(node) not in ("item", "_local_scalar_dense")
+    return is_assertion or (is_number and bool(node.users) and all(map(_only_checks, node.users)))
 
 
 def state_kernels(lowered: ExportedProgram, feedback: Feedback) -> dict[str, int]:

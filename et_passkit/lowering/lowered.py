@@ -32,6 +32,8 @@ from et_passkit.toolchain.base import Toolchain
 from et_passkit.toolchain.parts import LoweredMethod
 from et_passkit.toolchain.ranges import ranges_kept
 
+_LEFT_BY_TORCHAO = {"torchao.dequantize_affine"}  # The runtime has no kernel for it.
+
 
 @dataclass(frozen=True)
 class History:
@@ -139,6 +141,8 @@ def _serialised(
         copies = {name: forks.runnable_copy(program) for name, program in programs.items()}
         private = internals.manager_like(edge, copies)
         config = state.arranged(internals.programs_of(private), shared or {}, config)
+        if not is_stock and any(Program(own).find(_LEFT_BY_TORCHAO) for own in copies.values()):
+            config = replace(config, do_quant_fusion_and_const_prop=True)
         return toolchain.to_executorch(private, config)
 
     # With gradients, ExecuTorch cannot write a result of trained weights to a buffer.

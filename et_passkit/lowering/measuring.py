@@ -115,7 +115,7 @@ def _analysed(lowered: Lowered, progress: Progress, method: Method, route: Route
 
 def _checks(method: Method) -> Iterator[Sequence[Call]]:
     """The batches for one measurement, and then more of them."""
-    model, batches = Program(method.model), method.batches
+    model, batches = Program(method.model), method.checks or method.batches
     if method.validation:
         yield method.validation
     elif has_state(model, method.feedback):

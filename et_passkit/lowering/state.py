@@ -22,6 +22,31 @@ _INITIALISED = "et_init_buffer"  # Without it, a buffer starts as whatever lay i
 _AS_PORTS = "Return the value from one method, and give it to the other as an input."
 
 
+def with_state_in_buffers(exported: ExportedProgram) -> ExportedProgram:
+    """transformers' caches reach their buffers through plain attributes too. Export makes those
+    constants beside the buffers, and cannot write to a tensor that it has twice.
+    """
+
+    def twins(program: Program) -> dict[Node, Node]:
+        specs = {node: program.input_spec(node) for node in forks.weight_nodes(program)}
+        buffers = [node for node, spec in specs.items() if spec and spec.kind == InputKind.BUFFER]
+        return {
+            node: buffer
+            for node in _state(program)
+            for buffer in buffers * (node not in buffers)
+            if _is_same(program.stored(buffer), program.stored(node))
+        }
+
+    if not twins(original := Program(exported)):
+        return exported
+    program = forks.fork(original)
+    for constant, buffer in twins(program).items():
+        constant.replace_all_uses_with(buffer)
+    forks.finish(program := Program(program.source), original)
+    forks.generate_code(program)
+    return program.source
+
+
 def with_shared_state(unit: Unit) -> Unit:
     """A method that only reads such a buffer now writes it too, or it would become a constant."""
     programs = {name: Program(method.model) for name, method in unit.methods.items()}

@@ -32,6 +32,7 @@ class Method:
         model: As it was captured.
         rewritten: After the pre-quant passes.
         program: What the backend is given: ``rewritten``, or its quantized form.
+        checks: A loader's batches for the check that runs unasked, in place of the calibration's.
         labels: Those of ``"calibration"`` and of ``"validation"``.
         shared: For each buffer that it shares with another method, the name that all know it by.
         origin: What the model was trained for, if it comes from `prepare_qat`.
@@ -50,6 +51,7 @@ class Method:
     dynamic_shapes: Any = None
     calibration: Sequence[Call] = ()
     validation: Sequence[Call] | Literal[False] = ()
+    checks: Sequence[Call] = ()
     labels: Mapping[str, Labels | None] = field(default_factory=dict)
     feedback: Feedback = field(default_factory=dict)
     shared: Mapping[str, str] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from et_passkit.data.calls import Call, copied
 from et_passkit.engine import forks, internals
@@ -65,6 +65,7 @@ class Pt2e:
         """``state`` has the first values of the buffers that the model changes."""
         if self.toolchain.folds_weights:
             module = converted.module
+            _fold_groups(converted)
             internals.fold_quantized_weights(module, _computed_from(state, module))
         _set_copies(converted, state)  # Last, because folding runs in-place operators.
         return torch.export.export(converted.module, *example, dynamic_shapes=shapes)
@@ -111,6 +112,18 @@ def _set_copies(program: Program, tensors: Mapping[str, torch.Tensor]) -> None:
     for node in forks.weight_nodes(program):
         if (tensor := tensors.get(str(node.target))) is not None:
             forks.store(program, node, internals.copy_on_write(tensor))
+
+
+def _fold_groups(program: Program) -> None:
+    """torchao does not know the operator for weights in groups."""
+    in_groups = torch.ops.quantized_decomposed.quantize_per_channel_group.default
+    for node in program.graph.find_nodes(op="call_function", target=in_groups):
+        if all(map(program.is_constant, node.all_input_nodes)):
+            codes = in_groups(*map_arg(node.args, program.constant))
+            program.module.register_buffer(name := f"{node.name}_codes", codes)
+            with program.graph.inserting_before(node):
+                node.replace_all_uses_with(program.graph.get_attr(name))
+            program.graph.erase_node(node)
 
 
 def _computed_from(state: Collection[str], module: GraphModule) -> set[Node]:

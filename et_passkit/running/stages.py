@@ -68,11 +68,11 @@ def pre_quant(schedule: Schedule, captured: Any, inputs: Inputs) -> Any:
 
 
 def pre_quant_steps(schedule: Schedule, program: Program) -> list[Step]:
-    """On a quantized graph, only the passes that run on edge too: no other knows about q/dq."""
+    """On a quantized graph, only the passes that know about q/dq, as all do that run on edge."""
     steps = schedule.select(["pre_quant"])
     on_edge = {step.name for step in schedule.catalog.steps if step.stage in EDGE_STAGES}
     return (
-        [step for step in steps if step.name in on_edge]
+        [step for step in steps if step.name in on_edge or step.spec.takes_quantized]
         if _is_too_late(schedule, program)
         else steps
     )

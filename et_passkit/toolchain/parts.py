@@ -131,11 +131,13 @@ class Reader(_OfContext, ABC):
     Attributes:
         options: What the user may set in ``reader_options``, with the defaults.
         is_last_resort: Its files also lie beside other data, so any other reader that fits wins.
+        purpose: ``"calibration"`` or ``"validation"``: what it is about to read for.
     """
 
     suffixes: Collection[str] = ()
     options: Mapping[str, Any] = {}
     is_last_resort: bool = False
+    purpose: str = "calibration"
 
     @abstractmethod
     def read(self, path: Path, program: ExportedProgram, **options: Any) -> Any:
@@ -156,3 +158,36 @@ class Metric(_OfContext, ABC):
     @abstractmethod
     def measure(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
         """Each has one entry for each batch: its outputs, nested as the model gives them."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model, and the arguments of `lower` that go with it.
+
+    Attributes:
+        reader_options: Defaults, such as its tokenizer.
+        checks: Batches for the check that runs unasked, where there are no data.
+        calibration: Makes batches, for a quantizer that gains from data and is given none.
+    """
+
+    model: Any
+    inputs: Any
+    dynamic_shapes: Any = None
+    constant_methods: Mapping[str, Any] | None = None
+    reader_options: Mapping[str, Any] = field(default_factory=dict)
+    checks: Sequence[Any] | None = None
+    calibration: Callable[[], Sequence[Any]] | None = None
+
+
+class Loader(_OfContext, ABC):
+    """Gives the model for ``"loader:NAME"``.
+
+    Attributes:
+        options: What the user may set in ``model_options``, with the defaults.
+    """
+
+    options: Mapping[str, Any] = {}
+
+    @abstractmethod
+    def load(self, name: str, is_dynamic: bool, **options: Any) -> Loaded:
+        """``is_dynamic`` is the target's `Target.has_dynamic_shapes`."""

@@ -78,7 +78,7 @@ class Comparison:
             return Result(self.sample.values[int(key)])
         before = self.change.difference.before
         readers = (node for node in before.graph.nodes if before.state_name(node) == key)
-        return Result(next((before.stored(node).detach() for node in readers), None))
+        return Result(next((before.stored(node).detach().flatten() for node in readers), None))
 
     def _check_values(self, call: int, name: str, old: Result, new: Result, actual: Trace) -> None:
         on_both_sides = all(
@@ -138,6 +138,8 @@ class Comparison:
             return f"now shares memory with {' and '.join(sorted(aliases))}"
         # to_edge turns views into copies, so strides before it say little about those that ship.
         if self.change.spec.changes_interface or not self.change.difference.after.is_edge:
+            return None
+        if not old.order:  # State has none.
             return None
         # Eager kernels may pick other strides than export did, and the runtime goes by export's.
         declared = dim_order(value(old.node)) if old.node and is_tensor(old.node) else old.order

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node, map_arg
 from et_passkit.contracts.errors import one_line
 from et_passkit.engine.branches import BranchInterpreter
 from et_passkit.engine.ops import op_name, spelling
+from et_passkit.verification.quick import quick_kernel
 
 Kernel = Callable[[Node, Any, Any], Any]
 """``kernel(node, args, kwargs)`` computes a call in PyTorch's place, or gives NotImplemented."""
@@ -46,12 +47,14 @@ class Semantics:
     Attributes:
         taps: By user, then by operand.
         skips_observers: A called module is taken for an observer, which passes its operand on.
+        left_out: Nodes that are not run, each with the earlier one that stands for it, if any.
     """
 
     kernels: tuple[Kernel, ...] = ()
     hooks: tuple[Hook, ...] = ()
     taps: Mapping[Node, Mapping[Node, Tap]] = field(default_factory=dict)
     skips_observers: bool = False
+    left_out: Mapping[Node, Node | None] = field(default_factory=dict)
 
     def with_kernel(self, kernel: Kernel) -> Semantics:
         return replace(self, kernels=(*self.kernels, kernel))
@@ -77,8 +80,17 @@ class Evaluator(BranchInterpreter):
     ) -> None:
         super().__init__(module)
         self._root, self._semantics, self._state, self._budget = module, semantics, state, budget
+        self._stand_ins: dict[Node | None, Any] = dict.fromkeys(semantics.left_out.values())
 
     def run_node(self, node: Node) -> Any:
+        if node in self._semantics.left_out:
+            return self._stand_ins[self._semantics.left_out[node]]
+        result = self._value_of(node)
+        if node in self._stand_ins:
+            self._stand_ins[node] = result
+        return result
+
+    def _value_of(self, node: Node) -> Any:
         if node.op == "placeholder":
             return next(self.args_iter)
         if node.op == "output":
@@ -110,7 +122,7 @@ class Evaluator(BranchInterpreter):
         args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
         if node.target is torch.ops.higher_order.while_loop:
             args = (self._counted(node, args[0]), *args[1:])
-        for kernel in self._semantics.kernels:
+        for kernel in (*self._semantics.kernels, quick_kernel):
             if (result := kernel(node, args, kwargs)) is not NotImplemented:
                 break
         else:

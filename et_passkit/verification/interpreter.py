@@ -56,6 +56,7 @@ def trace(program: Program, semantics: Semantics, sample: Sample, audits: bool =
         # A kernel may carry floats where its backend keeps a wide accumulator.
         auditor = _auditor(found, sample.binding, checks_dtype=not semantics.kernels)
         semantics = replace(semantics, hooks=(auditor, *semantics.hooks))
+    semantics = replace(semantics, left_out=sample.left_out)
     if sample.injected:
         # Ahead of the meanings, which apply what was fused into a layer.
         semantics = replace(semantics, hooks=(sample.inject, *semantics.hooks))
@@ -127,15 +128,16 @@ def _call(
         if target is None:
             # A float from item() has been rounded like the tensor that it came from.
             outputs.append((node, torch.tensor(item) if isinstance(item, float) else item))
-        else:
+        elif node not in sample.left_out:
             held[target].copy_(item)
             sources[target] = node
 
     owners = {_memory(item): "a weight" for item in state.values()}
     results = {}
-    for name in sorted(program.mutated & state.keys()):
+    for name in sorted(program.mutated & state.keys() - _idle_state(program, sample)):
         owners[_memory(state[name])] = f"buffer {name}"
-        results[f"buffer {name}"] = Result(_private(state[name]), sources.get(name))
+        # Flat, since no caller sees the sizes of state.
+        results[f"buffer {name}"] = Result(_private(state[name]).flatten(), sources.get(name))
     for position, (node, item) in enumerate(inputs.items()):
         owners[_memory(item)] = f"input {position}"
         if node.name in program.mutated:
@@ -155,6 +157,11 @@ def _call(
             kept, node if isinstance(node, Node) else None, order, aliases
         )
     return results
+
+
+def _idle_state(program: Program, sample: Sample) -> set[str | None]:
+    nodes = weight_nodes(program) if sample.left_out else ()
+    return {program.state_name(n) for n in nodes if n.users.keys() <= sample.left_out.keys()}
 
 
 def _auditor(found: Trace, binding: Binding, checks_dtype: bool) -> Hook:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Sample:
     Attributes:
         injected: Layers whose result is overwritten with ``fill(result)``.
         is_finite: False if NaN and infinities were put in on purpose.
+        left_out: As `Semantics.left_out`.
     """
 
     label: str
@@ -40,6 +41,7 @@ class Sample:
     injected: frozenset[Node] = frozenset()
     fill: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
     is_finite: bool = True
+    left_out: Mapping[Node, Node | None] = field(default_factory=dict)
 
     @property
     def is_example(self) -> bool:

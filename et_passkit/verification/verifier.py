@@ -15,7 +15,8 @@ from et_passkit.verification.comparison import Comparison, Mismatch
 from et_passkit.verification.evaluator import CannotRun, EndlessLoop, NoKernel, Semantics
 from et_passkit.verification.interpreter import Trace, trace
 from et_passkit.verification.probes import Probe, Probes
-from et_passkit.verification.samples import Sample
+from et_passkit.verification.repeats import shortcut_of
+from et_passkit.verification.samples import EXAMPLE, Sample
 from et_passkit.verification.structure import structural_fault
 
 # On an input of our making, loops get ten times the iterations of the example, and at least this.
@@ -56,15 +57,17 @@ class Verifier:
         traces: list[Trace] = []
         gaps: list[_Gap] = []
         later: dict[str, _Baseline | _Gap] = {}
+        shortcut = shortcut_of(change.difference)
         for probe in probes.of(change):
+            if shortcut.blocks and probe.name != EXAMPLE:
+                candidates = (replace(s, left_out=shortcut.nodes) for s in probe.candidates)
+                probe = replace(probe, candidates=candidates, is_general=False)
             found = self._baseline(probe, before, traces[0].iterations if traces else 0)
             if isinstance(found, _Gap):
                 gaps.append(found)
             else:
-                limit = max(found.sample.loop_limit, _LOOP_HEADROOM * found.trace.iterations)
-                sample = replace(found.sample, loop_limit=limit)
                 try:
-                    traces.append(Comparison(change, self._semantics, sample, found.trace).run())
+                    traces.append(self._compared(change, found))
                 except NoKernel as error:
                     return Verdict("unchecked", str(error))
                 found = _Baseline(found.sample, traces[-1])
@@ -72,7 +75,21 @@ class Verifier:
                 later[probe.name] = found
         if not change.spec.changes_interface:
             self._program, self._known = after, later
-        return _verdict(change, traces, gaps, probes.untried_sizes)
+        repeats = [f"{shortcut.blocks} repeated blocks ran on the example alone"]
+        return _verdict(change, traces, gaps, probes.untried_sizes + repeats[: shortcut.blocks])
+
+    def _compared(self, change: Change, old: _Baseline) -> Trace:
+        limit = max(old.sample.loop_limit, _LOOP_HEADROOM * old.trace.iterations)
+        sample = replace(old.sample, loop_limit=limit)
+        try:
+            return Comparison(change, self._semantics, sample, old.trace).run()
+        except Mismatch:
+            if not sample.left_out:
+                raise
+        # A pass may move a factor from block to block, which only the whole program shows.
+        sample = replace(sample, left_out={})
+        whole = trace(change.difference.before, self._semantics, sample, audits=True)
+        return Comparison(change, self._semantics, sample, whole).run()
 
     def _baseline(self, probe: Probe, program: Program, iterations: int) -> _Baseline | _Gap:
         if probe.is_general and probe.name in self._known:

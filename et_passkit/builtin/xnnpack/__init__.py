@@ -12,9 +12,22 @@ FUSE_EMBEDDING = PassSpec(
     "xnnpack.fuse_embedding",
     "et_passkit.builtin.xnnpack.fuse_embedding:FuseEmbedding",
     summary="Read rows of a quantized embedding table without dequantizing it",
-    default=False,
     scopes=["program"],
-    emits=["quantized_decomposed.embedding_byte.default"],
+    emits=[f"quantized_decomposed.embedding_{width}.default" for width in ("byte", "4bit")],
+)
+FUSE_ATTENTION = PassSpec(
+    "xnnpack.fuse_attention",
+    "et_passkit.builtin.xnnpack.fuse_attention:FuseAttention",
+    summary="Write a decoder's cache in place, and attend to the slots in use",
+    before=["core.functionalize_views", "core.bound_masks", "core.remove_redundant_ops"],
+    assumes_finite=True,
+    takes_quantized=True,
+)
+SPLIT_PROJECTIONS = PassSpec(
+    "xnnpack.split_projections",
+    "et_passkit.builtin.xnnpack.split_projections:SplitProjections",
+    summary="Give each part of a linear layer that is split a layer of its own",
+    after=["core.respell_operators", "core.remove_redundant_ops", "core.split_linear"],
 )
 GUARD_SOFTMAX = PassSpec(
     "xnnpack.guard_softmax",
@@ -49,6 +62,29 @@ GUARD_COPIES = PassSpec(
     after=["core.remove_redundant_ops"],
     scopes=["delegate"],
 )
+
+
+def _for_floats(name: str, summary: str, *after: str, **fields: Any) -> PassSpec:
+    factory = f"{__name__}.{name}:{name.title().replace('_', '')}"
+    after = ("core.remove_redundant_ops", *(f"xnnpack.{earlier}" for earlier in after))
+    return PassSpec(
+        f"xnnpack.{name}", factory, summary=summary, after=after, scopes=["program"], **fields
+    )
+
+
+FOR_FLOATS = [
+    _for_floats(
+        "rotate_features",
+        "Write the swap of rotary positions as a linear layer",
+        emits=["aten.linear.default"],
+        assumes_finite=True,  # The other features are multiplied by zero.
+    ),
+    _for_floats("average_rows", "Take the means of a norm inside the delegate"),
+    _for_floats("expand_powers", "Write a square or a cube as products"),
+    _for_floats(
+        "infer_sizes", "Write a dynamic reshape or a squeeze as XNNPACK takes it", "rotate_features"
+    ),
+]
 _CHANNELS_LAST = "convolution avg_pool2d max_pool2d pad quantize dequantize pointwise".split()
 
 
@@ -61,6 +97,7 @@ def declare_target(context: Context) -> Target:
         toolchain="et_passkit.builtin.xnnpack.toolchain:Xnnpack",
         wide_preset="float",
         seams=["edge"],
+        has_dynamic_shapes=True,
     )
 
 
@@ -72,7 +109,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
         "core.contiguous_inside": {"spares": _CHANNELS_LAST, "delegates_copies": True},
         # XNNPACK resizes by the ratio of the sizes, not by the factor that was given.
         "core.split_resizes": {"when": ["linear 2d inexact !aligned"]},
-        "core.respell_operators": {"when": ["prelu !4d"]},
+        "core.respell_operators": {"when": ["prelu !4d", "addmm"]},
         # These gain in benchmarks/xnnpack_folds.py. core.fold_padding does not.
         # core.fold_pixel_scaling makes weights smaller than this quantizer's least step allows.
         "core.fold_space_to_depth": {},
@@ -84,13 +121,14 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    return [replace(GUARD_SOFTMAX, after=["core.bound_masks", "core.remove_redundant_ops"])]
+    softmax = replace(GUARD_SOFTMAX, after=["core.bound_masks", "core.remove_redundant_ops"])
+    return [FUSE_ATTENTION, SPLIT_PROJECTIONS, softmax]
 
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
     return [
-        *(FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES),
+        *(FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES, *FOR_FLOATS),
         *(GUARD_MOVEMENTS, SPLIT_DEQUANTIZE, GUARD_COPIES),
     ]
 
@@ -101,13 +139,12 @@ def declare_parts(context: Context) -> list[Part | Preset]:
         factory = f"{__name__}.presets:{name.replace('-', '_')}"
         return Preset(name, summary, quantizer=factory, **fields)
 
+    plain = {"gains_from_data": False}
     masks = {"core.bound_masks": {"expands_attention": False}}
     return [
         preset("int8", VENDORS_INT8.summary, passes=list(masks), options=masks),
-        preset("dynamic-w8", "8-bit weights; activations are scaled on each call"),
-        preset("dynamic-w4", "4-bit weights; activations are scaled on each call"),
-        preset(
-            "embedding", "8-bit embedding tables, and nothing else", passes=[FUSE_EMBEDDING.name]
-        ),
+        preset("dynamic-w8", "8-bit weights; activations are scaled on each call", **plain),
+        preset("dynamic-w4", "4-bit weights in groups; activations are scaled on each call"),
+        preset("embedding", "8-bit embedding tables, and nothing else", **plain),
         RUNTIME,
     ]

@@ -31,3 +31,14 @@ EMBEDDING_BYTE = Internal(
     "executorch.exir.passes._quant_patterns_and_replacements:embedding_byte",
     "Only importing this module defines the operator that xnnpack.fuse_embedding makes",
 )
+EXTRACT_NAMED_DATA = Internal(
+    "executorch.exir._serialize._program:_extract_named_data",
+    "A tied weight is dropped from the delegate's data there, which ExecuTorch stores apart",
+    parameters="program segments",
+    may_be_idle=True,
+)
+TO_FLATBUFFER = Internal(
+    "executorch.exir._serialize._program:_program_to_flatbuffer",
+    "A tied weight's segment is pointed at the CPU's copy there, once the offsets are known",
+    parameters="program",
+)

@@ -22,7 +22,7 @@ class SplitDynamicScales(Rewrite[Node]):
     def match(self, node: Node, program: Program) -> Node | None:
         if op_name(floats := operand(node)) != "dequantize":
             return None
-        codes, scale = operand(floats), arguments(floats).get("scale")
+        codes, scale = operand(floats), floats.args[1]
         is_dynamic = isinstance(scale, Node) and op_name(scale) == "getitem"
         if not (is_dynamic and op_name(codes) == "quantize"):
             return None
@@ -35,8 +35,8 @@ class SplitDynamicScales(Rewrite[Node]):
         x = image = operand(codes := operand(floats))
         if is_linear:
             x = edit.emit(Tensor.flatten, image, 0, 2)
-        chosen = edit.call_like(operand(arguments(floats)["scale"]), input=x)
-        own = {"scale": edit.item(chosen, 0), "zero_point": edit.item(chosen, 1)}
+        chosen = edit.call_like(operand(operand(floats, 1)), input=x)
+        own = {name: edit.item(chosen, k) for k, name in enumerate(list(arguments(floats))[1:3])}
         rounded = edit.call_like(floats, input=edit.call_like(codes, input=x, **own), **own)
         result = edit.call_like(node, input=rounded)
         if is_linear:

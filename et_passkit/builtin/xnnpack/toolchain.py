@@ -11,11 +11,16 @@ from executorch.backends.xnnpack.utils.configs import (
     get_transform_passes,
     get_xnnpack_edge_compile_config,
 )
-from executorch.exir import EdgeCompileConfig
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+)
 from torch.export import ExportedProgram
 
 from et_passkit import Auditor, Seams, Toolchain
-from et_passkit.builtin.xnnpack import audit, patches, presets
+from et_passkit.builtin.xnnpack import audit, patches, presets, tied_weights
 
 
 class Xnnpack(Toolchain):
@@ -32,6 +37,12 @@ class Xnnpack(Toolchain):
         self, program: ExportedProgram, partitioner: Any, supplied: Sequence[Any]
     ) -> list[Any]:
         return [*get_transform_passes(), *supplied]
+
+    def to_executorch(
+        self, edge: EdgeProgramManager, config: ExecutorchBackendConfig
+    ) -> ExecutorchProgramManager:
+        with tied_weights.stored_once():
+            return super().to_executorch(edge, config)
 
     def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
         def at_start(transform: Callable[..., Any], manager: Any) -> Any:

@@ -1,0 +1,73 @@
+"""Observers that round as XNNPACK's dynamic kernels do, and write their own q/dq nodes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization import pt2e
+
+from et_passkit.engine import operand
+
+GROUP = 32
+"""Weights with one scale. XNNPACK's kernels take multiples of this."""
+LEAST_CODE, LARGEST_CODE = -8, 7
+
+_OPS = torch.ops.quantized_decomposed
+_SHRINKING = (1.0, 0.95, 0.9, 0.85, 0.8)  # Of a group's range. Less clips more than it gains.
+_LEAST_STEP = 2.0**-60  # For a group of zeros. XNNPACK refuses a scale that is not normal.
+
+
+class RowObserver(pt2e.PlaceholderObserver):
+    """A scale for each row, on each call. With one for all, a loud token would drown the others."""
+
+    def convert(self, module: GraphModule, node: Node) -> None:
+        graph, limits = module.graph, (-128, 127, torch.int8)
+        with graph.inserting_before(node):
+            choose = _OPS.choose_qparams_per_token_asymmetric.default
+            chosen = graph.call_function(choose, (operand(node), torch.int8))
+            scales = [graph.call_function(operator.getitem, (chosen, k)) for k in range(2)]
+        _replace(node, _OPS.quantize_per_token, _OPS.dequantize_per_token, *scales, *limits)
+
+
+class GroupObserver(pt2e.PlaceholderObserver):
+    """Four bits, with a scale for each group of a row: the one with the least squared error."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._weight = x.detach()
+        return x
+
+    def convert(self, module: GraphModule, node: Node) -> None:
+        steps, stored = _steps(self._weight), []
+        for name, tensor in (("scales", steps), ("zeros", torch.zeros_like(steps).char())):
+            module.register_buffer(f"{node.name}_{name}", tensor)
+            with module.graph.inserting_before(node):
+                stored.append(module.graph.get_attr(f"{node.name}_{name}"))
+        ops = _OPS.quantize_per_channel_group, _OPS.dequantize_per_channel_group
+        _replace(node, *ops, *stored, LEAST_CODE, LARGEST_CODE, torch.int8, GROUP)
+
+
+def _steps(weight: Tensor) -> Tensor:
+    groups = weight.float().unflatten(1, (-1, GROUP))
+    widest = torch.maximum(groups.amax(-1) / LARGEST_CODE, groups.amin(-1) / LEAST_CODE)
+    # XNNPACK stores scales as bfloat16.
+    steps = (widest * torch.tensor(_SHRINKING).view(-1, 1, 1)).clamp(min=_LEAST_STEP).bfloat16()
+
+    def error(step: Tensor) -> Tensor:
+        codes = (groups / step).round_().clamp_(LEAST_CODE, LARGEST_CODE)
+        return torch.linalg.vector_norm(codes.mul_(step).sub_(groups), dim=-1)
+
+    errors = torch.stack([error(step[..., None]) for step in steps.float()])
+    return steps.gather(0, errors.min(0, keepdim=True).indices)[0].float()
+
+
+def _replace(observer: Node, quantize: Any, dequantize: Any, *arguments: Any) -> None:
+    graph = observer.graph
+    with graph.inserting_before(observer):
+        codes = graph.call_function(quantize.default, (operand(observer), *arguments))
+        floats = graph.call_function(dequantize.default, (codes, *arguments, torch.float32))
+    observer.replace_all_uses_with(floats)
+    graph.erase_node(observer)
