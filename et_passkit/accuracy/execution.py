@@ -57,7 +57,8 @@ def on_runtime(method: LoweredMethod, in_fork: bool = False) -> Function:
     program = Program(method.program)
     is_safe = not in_fork or {d.backend_id for d in delegates_of(program)} <= _FORK_SAFE
     load = runtime.load if is_safe else runtime.load_afresh
-    run, fakes = load(lambda: method.serialise().buffer), list(map(value, program.user_inputs()))
+    run = load(method.serialise().buffer, method.name, method.earlier)
+    fakes = list(map(value, program.user_inputs()))
     return lambda inputs: run(list(map(stored_as, inputs, fakes)))
 
 

@@ -5,6 +5,7 @@ This file is also that interpreter's script. It imports nothing of ours, so as t
 
 from __future__ import annotations
 
+import importlib
 import io
 import subprocess
 import sys
@@ -20,9 +21,17 @@ from executorch.runtime import Runtime
 Method = Callable[[Sequence[Any]], list[Any]]
 
 
-def load(serialise: Callable[[], bytes]) -> Method:
-    program = Runtime.get().load_program(serialise())
-    (name,) = program.method_names
+def loaded_program(pte: bytes) -> Any:
+    if b"llama::" in pte:  # The import registers the kernels for a decoder's cache.
+        importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+    return Runtime.get().load_program(pte)
+
+
+def load(pte: bytes, name: str, earlier: Sequence[tuple[str, Sequence[Any]]] = ()) -> Method:
+    """``earlier`` has calls of other methods, which are made first."""
+    program = loaded_program(pte)
+    for other, inputs in earlier:
+        program.load_method(other).execute(inputs)
     method = program.load_method(name)
 
     def call(inputs: Sequence[Any], _keep_alive: object = program) -> list[Any]:
@@ -31,7 +40,7 @@ def load(serialise: Callable[[], bytes]) -> Method:
     return call
 
 
-def load_afresh(serialise: Callable[[], bytes]) -> Method:
+def load_afresh(*arguments: Any) -> Method:
     """For a fork, whose parent may have started an emulator's threads: it would wait for them."""
     ours, theirs = Pipe()
     command = [sys.executable, "-P", __file__, str(theirs.fileno())]
@@ -48,7 +57,7 @@ def load_afresh(serialise: Callable[[], bytes]) -> Method:
             raise answer
         return answer
 
-    ask(serialise())
+    ask(arguments)
     return ask
 
 
@@ -73,7 +82,7 @@ def _serve(pipe: Connection) -> None:
         answer: Any = None
         try:
             if method is None:
-                method = load(lambda: request)  # noqa: B023  It is called at once.
+                method = load(*request)
             else:
                 answer = method(request)
         except Exception as error:

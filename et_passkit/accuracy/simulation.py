@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -51,11 +51,21 @@ class PyTorchSimulator(ProgramSimulator):
         return Execution(Program(method.program), {}, in_pytorch=True)
 
 
+@dataclass(frozen=True)
+class Carried:
+    """How a model nests its own inputs and outputs, and the first values of the ports after them."""
+
+    in_spec: Any
+    out_spec: Any
+    state: Sequence[torch.Tensor]
+
+
 class Simulator:
     """Call it as you call the model. It keeps the model's state from one call to the next.
 
     Make one with `simulator`. Its process ends when it is dropped, closed, or left by ``with``.
-    With ``quantized_io`` it gives codes for codes, and floats for floats.
+    With ``quantized_io`` it gives codes for codes, and floats for floats. Where buffers have
+    become ports, it feeds them back itself, unless it is given them too.
 
     Attributes:
         ran_on: What runs the program, and for a fallback, why.
@@ -68,7 +78,9 @@ class Simulator:
         devices: Sequence[Device] = (),
         io: IO | None = None,
         skipped: str = "",
+        carried: Carried | None = None,
     ) -> None:
+        self._carried = carried
         self._program, fallback = Program(method.program), method.source
         self._io = io if io and io.is_quantized else None
         self._worker: Worker | None = None
@@ -91,6 +103,16 @@ class Simulator:
             self._run, self.is_simulated = Eager(Program(fallback)), False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        carried, count = self._carried, len(self._program.user_inputs())
+        if carried is None or len(pytree.tree_leaves((args, kwargs))) == count:
+            return self._call(args, kwargs)
+        state = carried.state
+        flat = [*_flat_inputs(carried.in_spec, args, kwargs), *state]
+        outputs = self._call(tuple(flat), {})
+        self._carried = replace(carried, state=outputs[-len(state) :])
+        return pytree.tree_unflatten(outputs[: -len(state)], carried.out_spec)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spec = self._program.source.call_spec
         flat = _flat_inputs(spec.in_spec, args, kwargs)
         codes = as_codes(flat, self._io.inputs) if self._io else flat

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, unknown
@@ -33,6 +34,7 @@ def load(source: Source, request: Request) -> Loaded | None:
         raise PasskitError(f"The model is the text {source.model!r}. Give a module, or {known}.")
     if source.inputs is not None or source.dynamic_shapes is not None:
         raise PasskitError(f"{source.model} brings its own inputs and shapes. Give None for those.")
+    name = str(Path(name.strip()).expanduser()) if name.strip().startswith("~") else name
     loader: Loader = catalog.parts.build("loader", prefix)
     for key in given.keys() - loader.options.keys():
         raise unknown(f"{canonical(prefix)}:", "option", key, loader.options)

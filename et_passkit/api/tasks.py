@@ -16,6 +16,8 @@ from et_passkit.data.files import Files
 from et_passkit.engine.program import Program
 from et_passkit.lowering import camera
 from et_passkit.lowering.capturing import Copies, Source, capture, paths_in
+from et_passkit.lowering.order import with_primed_state
+from et_passkit.lowering.ports import with_ports
 from et_passkit.lowering.request import Request
 from et_passkit.lowering.state import with_shared_state
 from et_passkit.lowering.unit import Method, Unit, naming
@@ -28,12 +30,15 @@ _MISFIT = "The saved plan does not fit the model:"
 
 @dataclass(frozen=True)
 class Task:
-    """``data`` names the files that the calibration batches came from."""
+    """``data`` names the files that the calibration batches came from, and ``given`` is the unit
+    before any buffer became ports.
+    """
 
     plan: Plan
     unit: Unit
     request: Request
     data: SavedData
+    given: Unit
 
     def as_saved(self, mixes: Mapping[str, SavedMix | None]) -> SavedPlan | str:
         """The request as a plan's file holds it, or why none can."""
@@ -58,7 +63,7 @@ class Task:
                     mix=mixes[name],
                     feedback=tuple(method.feedback.items()),
                 )
-                for name, method in self.unit.methods.items()
+                for name, method in self.given.methods.items()
             },
             data=self.data,
         )
@@ -109,9 +114,10 @@ def read(
             requests[name] = _after_training(methods[name], wanted)
         paths += [f"{name}=" * is_named + str(p.absolute()) for p in paths_in(own.calibration)]
     files.require_used({*(reader_options or ())} - {*camera.OPTIONS * bool(request.camera)})
-    unit = with_shared_state(Unit(methods, is_named, files.notes))
+    request = replace(request, methods=requests)
+    unit = with_primed_state(with_shared_state(Unit(methods, is_named, files.notes)))
     data = SavedData(tuple(paths), files.reader, options)
-    return Task(plan, unit, replace(request, methods=requests), data)
+    return Task(plan, with_ports(unit, request), request, data, given=unit)
 
 
 def _by_method(source: Source, request: Request) -> dict[str, tuple[Source, Request]]:

@@ -83,6 +83,16 @@ FOR_SPEED = [
     ),
 ]
 LEGALISING = [
+    replace(
+        _pass(
+            "cache_as_ports",
+            "Take a decoder's cache as an input, and give it back with its new rows",
+        ),
+        after=[],
+        before=[_CLEANUP, "core.store_constants", "core.functionalize_views"],
+        ports="et_passkit.passes.cache_as_ports:caches",
+        assumes_finite=True,  # With several rows, a slot is a sum in which the others count zero.
+    ),
     _pass(
         "bound_masks",
         "Keep an attention mask from setting the scale of the scores",
@@ -145,7 +155,7 @@ LEGALISING = [
         "Write an operator that the backend lacks with others that it has",
         "log2 log_sigmoid softplus mish clamp_min clamp_max clip expand_as reshape_as narrow mt "
         "swapaxes swapdims max min addcmul threshold jumping square trunc round stack addmm "
-        "bitwise_not relu6 prelu 4d",
+        "bitwise_not relu6 prelu repeat_interleave 4d",
     ),
     _pass(
         "select_median",

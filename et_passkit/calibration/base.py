@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from et_passkit.calibration.referee import MOST_MEASURED
 from et_passkit.calibration.sensitivity import sensitivities
+from et_passkit.calibration.settled import Settled
 from et_passkit.calibration.weights import Weight, weights_of
 from et_passkit.contracts.errors import PasskitError, UnfitModel
 from et_passkit.data.calls import is_held_out
@@ -60,12 +61,15 @@ class CalibratedPass(ABC, Generic[Seen]):
 
 @dataclass(frozen=True)
 class Conditions:
-    """What a lowering asks for. ``scheme`` is None under a Quantizer of the user's."""
+    """What a lowering asks for. ``scheme`` is None under a Quantizer of the user's, and
+    ``settled`` where there is one method.
+    """
 
     scheme: Scheme | None = None
     wide_preset: str | None = None
     has_integer_io: bool = False
     feedback: Feedback = field(default_factory=dict)
+    settled: Settled | None = None
 
 
 @dataclass(frozen=True)
@@ -118,9 +122,17 @@ class Calibration:
         batches, exact = self.batches(count), rounding_only_at(program, ())
         return Abreast(program, batches, exact, self._floats), Abreast(program, batches)
 
-    def weights(self, program: Program) -> list[Weight]:
-        """Those of a quantized graph that have a scale for each channel, and one reader."""
-        return list(weights_of(program, self._floats))
+    def weights(self, program: Program, in_groups: bool = False) -> list[Weight]:
+        """Those of a quantized graph that have a scale for each channel, and one reader.
+
+        With ``in_groups``, also those with a scale for each group of a channel's weights.
+        """
+        return list(weights_of(program, self._floats, in_groups))
+
+    def is_settled(self, weight: Weight) -> bool:
+        """Whether an earlier method has rounded this weight, so that it will get the same codes."""
+        settled = self._conditions.settled
+        return bool(settled and settled.find(weight))
 
     def levels_of(self, weight: Weight) -> int | None:
         """The largest code, if ``auto`` or a saved plan has chosen one."""

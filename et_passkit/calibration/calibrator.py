@@ -12,10 +12,12 @@ from et_passkit.calibration.base import Conditions
 from et_passkit.calibration.referee import Referee
 from et_passkit.calibration.remedies import Recording
 from et_passkit.calibration.runner import CalibratedRunner
+from et_passkit.calibration.weights import weights_of
 from et_passkit.contracts.errors import PassError, describe
 from et_passkit.contracts.spec import Calibrated
 from et_passkit.contracts.step import Step
 from et_passkit.data.calls import Call, is_held_out
+from et_passkit.engine import values
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.ops import operand
 from et_passkit.engine.program import Program
@@ -66,6 +68,9 @@ class Calibrator:
         """The quantized program, and the same graph with each float weight behind its quantize."""
         has_remedies = bool(self._steps(are_remedies=True))
         best = self._best(observed) if has_remedies else self._plain(self.schedule, observed)
+        if settled := self.conditions.settled:
+            values.fill_missing(best.program)
+            settled.settle(weights_of(best.program, best.floats, in_groups=True))
         first = tensors_of(Program(source))
         state = {name: first[name] for name in first.keys() & best.program.mutated}
         unfolded = with_tensors(best.program, best.floats | state)

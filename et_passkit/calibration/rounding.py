@@ -44,13 +44,17 @@ class Rounder:
 
     def round(self, weight: Weight, steps: Tensor, nearest: Nearest | None = None) -> Rounded:
         """``nearest`` is for codes that must lie in some set. By default, any in range will do."""
-        values, limit = weight.values.float(), weight.largest_code
-        nearest = nearest or (lambda exact, column: exact.round().clamp(-limit, limit))
-        exact = values.flatten(1) / steps[:, None]
+        values, limits = weight.values.float(), weight.code_range
+        nearest = nearest or (lambda exact, column: exact.round().clamp(*limits))
+        exact = (values.reshape(*steps.shape, -1) / steps[..., None]).flatten(1)
         if (factor := self._factor) is None:
             codes = nearest(exact, slice(None))
-        else:
+        elif steps.dim() == 1:
             codes = _compensated(exact.unflatten(0, (len(factor), -1)), factor, nearest)
+        else:  # An error is passed on to groups with other steps, so it is kept as a value.
+            own = steps.T.repeat_interleave(exact.shape[1] // steps.shape[1], 0)
+            found = _compensated(values[None], factor, lambda x, k: nearest(x / own[k], k) * own[k])
+            codes = (found[0] / own.T).round()
         return Rounded(codes.reshape(values.shape).to(torch.int16), steps)
 
 
@@ -67,7 +71,7 @@ def _factor(moments: Tensor, rows: int) -> Tensor | None:
 
 
 def _compensated(exact: Tensor, factor: Tensor, nearest: Nearest) -> Tensor:
-    """``exact`` is in steps, as (groups, outputs, inputs)."""
+    """``exact`` is (groups, outputs, inputs)."""
     columns = exact.mT.clone(memory_format=torch.contiguous_format)
     for start in range(0, columns.shape[1], _BLOCK):
         end = start + _BLOCK

@@ -16,14 +16,15 @@ from et_passkit.quantization.layers import is_dequantize, is_qdq, is_quantize
 
 @dataclass(frozen=True)
 class Rounded:
-    """A weight as whole numbers, and each output channel's step."""
+    """A weight as whole numbers, and the step of each output channel, or of each of its groups."""
 
     codes: Tensor
     steps: Tensor
 
     @property
     def values(self) -> Tensor:
-        return self.codes * self.steps.view(-1, *[1] * (self.codes.dim() - 1))
+        by_step = self.codes.reshape(*self.steps.shape, -1) * self.steps[..., None]
+        return by_step.view(self.codes.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +72,25 @@ class Weight:
         args = arguments(self.quantize)
         return min(args["quant_max"], -args["quant_min"])
 
+    @property
+    def code_range(self) -> tuple[int, int]:
+        """Groups have steps that make use of the one more negative code."""
+        is_grouped = self.steps.dim() > 1
+        return arguments(self.quantize)[
+            "quant_min"
+        ] if is_grouped else -self.largest_code, self.largest_code
+
     def steps_for(self, levels: int) -> Tensor:
         """Those with which no code is larger than ``levels``."""
         return self.steps * max(self.largest_code / levels, 1)
 
     def set_steps(self, steps: Tensor) -> None:
-        factors = steps / self.steps
-        for quantize in filter(None, (self.quantize, self._bias_quantize)):
-            scales = self._scales(quantize)
-            store(self.program, arguments(quantize)["scales"], (scales * factors).to(scales.dtype))
+        """The weight gets these very steps, since another method may have to store the same."""
+        scales = {self.quantize: steps}
+        if self._bias_quantize:
+            scales[self._bias_quantize] = self._scales(self._bias_quantize) * (steps / self.steps)
+        for quantize, new in scales.items():
+            store(self.program, arguments(quantize)["scales"], new.to(self._scales(quantize).dtype))
 
     def set_rounded(self, rounded: Rounded) -> None:
         self.set_steps(rounded.steps)
@@ -98,7 +109,9 @@ class Weight:
         return self.program.stored(arguments(quantize)["scales"])
 
 
-def weights_of(program: Program, floats: Mapping[str, Tensor] | None = None) -> Iterator[Weight]:
+def weights_of(
+    program: Program, floats: Mapping[str, Tensor] | None = None, in_groups: bool = False
+) -> Iterator[Weight]:
     """Those that can be rounded anew. ``floats`` has the first values of changed ones."""
     for layer in program.find({"linear", "convolution"}):
         args = arguments(layer)
@@ -106,7 +119,12 @@ def weights_of(program: Program, floats: Mapping[str, Tensor] | None = None) -> 
         if is_transposed or program.in_branch(layer):
             continue
         weight, bias = (_own_quantize(args[key], program) for key in ("weight", "bias"))
-        if weight and (bias or args["bias"] is None or not is_dequantize(args["bias"])):
+        is_wanted = weight and (in_groups or "axis" in arguments(weight))
+        if (
+            weight
+            and is_wanted
+            and (bias or args["bias"] is None or not is_dequantize(args["bias"]))
+        ):
             stored = operand(weight)
             values = (floats or {}).get(str(stored.target), program.stored(stored))
             yield Weight(program, layer, weight, values.detach(), bias)
@@ -124,11 +142,11 @@ def _own_quantize(dequantize: Node | None, program: Program) -> Node | None:
     if dequantize is None or not is_dequantize(dequantize):
         return None
     quantize = operand(dequantize)
-    if not (is_quantize(quantize) and spelling(quantize).endswith("per_channel")):
+    if not (is_quantize(quantize) and "per_channel" in spelling(quantize)):
         return None
     args = arguments(quantize)
     is_private = len(quantize.users) == len(dequantize.users) == 1
-    if not (is_private and is_own(operand(quantize), program)) or args["axis"] != 0:
+    if not (is_private and is_own(operand(quantize), program)) or args.get("axis", 0) != 0:
         return None
     zero_points = args["zero_points"]
     return quantize if zero_points is None or not program.stored(zero_points).any() else None

@@ -92,7 +92,7 @@ def presets(target: Annotated[str, typer.Argument(help=_TARGET)], as_json: Json 
 
 @app.command()
 def parts(target: Annotated[str, typer.Argument(help=_TARGET)], as_json: Json = False) -> None:
-    """List a target's presets, simulators, cost models, readers and metrics."""
+    """List a target's presets, simulators, cost models, readers, metrics and loaders."""
     from et_passkit.cli import listings
 
     listings.parts(target, as_json)
@@ -112,7 +112,8 @@ def lower(
         str,
         typer.Argument(
             help="A .pt2 from torch.export.save; or module:function or file.py:function, "
-            "which returns (model, example_inputs). It is trusted like code."
+            "which returns (model, example_inputs) and is trusted like code; or hf:NAME or timm:NAME, by a "
+            "name on Hugging Face or a folder."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
@@ -121,6 +122,16 @@ def lower(
         typer.Option("--target", "-t", help=f"{_TARGET} A second takes what the first leaves."),
     ] = None,
     option: TargetOptions = None,
+    context: Annotated[
+        int | None,
+        typer.Option(
+            metavar="TOKENS", min=2, help="For hf:, the cache's size, or an encoder's input."
+        ),
+    ] = None,
+    model_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A setting of the model's loader."),
+    ] = None,
     plan_file: Annotated[
         Path | None,
         typer.Option("--plan", help="Take the target and every choice from a saved plan."),
@@ -239,6 +250,8 @@ def lower(
     scaling = {name: _numbers(name, text) for name, text in (("mean", mean), ("std", std)) if text}
     Command(
         model=model,
+        model_options=_settings("--model-option", model_option, "size=160")
+        | ({"context": context} if context else {}),
         targets=_names(target),
         plan_file=plan_file,
         outputs=Outputs(output, report, header, save_plan, bundle, etrecord),
@@ -275,6 +288,32 @@ def lower(
             "reproducers": reproducers,
         },
     ).run(verbose)
+
+
+@app.command()
+def generate(
+    program: Annotated[Path, typer.Argument(help="A .pte of a decoder or of whisper.")],
+    tokenizer: Annotated[
+        str, typer.Option(metavar="NAME", help="The model's name on Hugging Face, or its folder.")
+    ],
+    prompt: Annotated[
+        str | None, typer.Option(help="The text to answer, or to go on with.")
+    ] = None,
+    recording: Annotated[Path | None, typer.Option(help="For whisper, a WAV or FLAC file.")] = None,
+    language: Annotated[
+        str | None,
+        typer.Option(metavar="CODE", help="Its language, as in en. By default detected."),
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Stop after so many.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, help="For a temperature above 0.")] = 0,
+) -> None:
+    """Stream text from a program on the ExecuTorch runtime, and print its tokens a second."""
+    from et_passkit.cli.generate import Command
+
+    given = prompt, recording, language, raw, max_tokens, temperature, seed
+    Command(program, tokenizer, *given).run()
 
 
 @app.command()

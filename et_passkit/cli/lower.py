@@ -11,7 +11,7 @@ import et_passkit
 from et_passkit import AccuracyError, Observer, PasskitError, Plan, Report
 from et_passkit.api.plan import loaded_of, stock_of, targets_of
 from et_passkit.api.saving import plan_text
-from et_passkit.cli.models import check_model, files_read, load_model, model_file
+from et_passkit.cli.models import check_model, files_read, has_loader, load_model, model_file
 from et_passkit.cli.outputs import Outputs, write
 from et_passkit.cli.terminal import Say, working
 from et_passkit.contracts.errors import warn
@@ -36,6 +36,7 @@ class Command:
     """
 
     model: str
+    model_options: dict[str, Any]
     targets: list[str]
     plan_file: Path | None
     outputs: Outputs
@@ -64,16 +65,19 @@ class Command:
         plan = self._checked_plan()
         from et_passkit.api.lowering import fulfil
         from et_passkit.api.tasks import read
+        from et_passkit.lowering.capturing import Source
 
         say("Loading the model")
         with files_read() as sources:
-            source, constants = load_model(self.model)
+            is_loaded = has_loader(self.model, targets_of(plan)[0].catalog.parts)
+            source, constants = (Source(self.model), None) if is_loaded else load_model(self.model)
             data = {
                 key: _paths(key, given, source.model) for key, given in self.data.items() if given
             }
             source = replace(
                 source,
                 feedback=self.feedback,
+                model_options=self.model_options,
                 **data,
                 **({} if self.validates else {"validation": False}),
             )
@@ -123,7 +127,8 @@ class Command:
         catalog = targets_of(plan)[0].catalog
         for preset in (self.request.overrides or {}).values():
             catalog.parts.preset_name(preset)
-        check_model(self.model)
+        if not has_loader(self.model, catalog.parts):
+            check_model(self.model)
         data = [of_method(text)[1] for given in self.data.values() for text in given]
         if missing := next((path for path in data if not path.exists()), None):
             raise PasskitError(f"The data {missing} is no file or folder. Check the path.")

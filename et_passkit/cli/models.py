@@ -13,12 +13,21 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from et_passkit.contracts.errors import PasskitError, one_line
+from et_passkit.contracts.spec import canonical
+from et_passkit.planning.parts import Parts
 
 if TYPE_CHECKING:
     from et_passkit.lowering.capturing import Source
 
 _HOW = "Write one with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+
+
+def has_loader(argument: str, parts: Parts) -> bool:
+    """A file, or a module in this folder, of a loader's name stays what it is."""
+    prefix, colon, _ = argument.partition(":")
+    is_own = Path(argument).exists() or (_is_function(argument) and Path(f"{prefix}.py").exists())
+    return bool(colon) and canonical(prefix) in parts.offers["loader"] and not is_own
 
 
 def check_model(argument: str) -> None:
@@ -28,7 +37,9 @@ def check_model(argument: str) -> None:
     path = Path(argument)
     if not path.is_file():
         state = "is a folder" if path.is_dir() else "does not exist"
-        raise PasskitError(f"The model {path} {state}. Give a .pt2 file, or module:function.")
+        raise PasskitError(
+            f"The model {path} {state}. Give a .pt2 file, module:function or hf:NAME."
+        )
     names = set()
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

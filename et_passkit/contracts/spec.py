@@ -99,6 +99,8 @@ class PassSpec:
             or a function that raises `PasskitError` for a wrong setting.
         takes_quantized: The pre-quant pass is right among q/dq nodes too, so it also runs on a
             model that arrives quantized.
+        ports: ``ports(program)`` gives buffers of the captured model. `lower` makes each an input
+            and an output with feedback before any pass runs, and the model writes to a clone.
     """
 
     name: str
@@ -126,6 +128,7 @@ class PassSpec:
     remedy: bool = False
     takes: Mapping[str, Any] = field(default_factory=dict)
     takes_quantized: bool = False
+    ports: Lazy | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _PASS_NAME.fullmatch(self.name.strip()):

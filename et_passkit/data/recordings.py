@@ -91,6 +91,11 @@ def _rate(files: list[Path], wanted: int, channels: int) -> int:
     return wanted or rates[0]
 
 
+def windows_of(file: Path, rate: int, channels: int, length: int) -> Tensor:
+    """Of one recording, as (windows, channels, length)."""
+    return _windows(file, _rate([file], rate, channels), channels, length)
+
+
 def _windows(file: Path, rate: int, channels: int, length: int) -> Tensor:
     import soundfile
 

@@ -115,6 +115,12 @@ class Editor:
             self.call(internals.ASSERT_SCALAR, holds, f"{node.name} is out of range")
         return found
 
+    def difference(self, first: int | Node, second: int | Node) -> int | Node:
+        """One size less another, fit to be an argument."""
+        if isinstance(first, int) and isinstance(second, int):
+            return first - second
+        return self._add(operator.sub, (first, second), {}, self._anchor)
+
     def reshape(self, node: Node, sizes: Sequence[int | Node]) -> Node:
         """For a dynamic size give -1 or the result of `size`."""
         return self.call(aten.reshape.default, node, list(sizes))

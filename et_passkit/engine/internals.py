@@ -277,6 +277,12 @@ def take_flat_inputs(graph: Graph) -> None:
     graph.set_codegen(torch.fx.graph.CodeGen())
 
 
+def without_hooks(module: M) -> M:
+    """A captured module checks that its inputs are those that it was exported with."""
+    module._forward_pre_hooks.clear()
+    return module
+
+
 def load_edge(path: Any) -> ExportedProgram:
     """``exir.load``, with a verifier that accepts the operators which the program has."""
     program = exir.load(path)
@@ -335,6 +341,10 @@ def unchecked_manager(
     """For programs that were checked as they were lowered, by rules that are not known here."""
     unchecked = replace(config or EdgeCompileConfig(), _check_ir_validity=False)
     return EdgeProgramManager(programs, constants, unchecked)
+
+
+def set_binary(delegate: Any, binary: bytes) -> None:
+    delegate._processed_bytes = binary
 
 
 def forget_programs() -> None:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from et_passkit.contracts.errors import PasskitError
+from et_passkit.contracts.errors import PasskitError, unknown
+from et_passkit.data.recordings import windows_of
+from et_passkit.data.text import transformers_package
 from et_passkit.hub.decoders import token_shapes
+from et_passkit.hub.generating import Generator
 from et_passkit.toolchain.parts import Loaded
+
+_START = "<|startoftranscript|>"
+_MULTILINGUAL = 51_865  # Tokens. The models for English alone have one fewer.
 
 
 class Encoder(nn.Module):
@@ -90,3 +98,30 @@ def loaded(model: Any, context: int, is_dynamic: bool) -> Loaded:
             "enable_dynamic_shape": is_dynamic,
         },
     )
+
+
+def spectrograms(recording: Path, sizes: Sequence[int]) -> Iterator[Tensor]:
+    """One for each stretch that the encoder takes, which is 30 seconds for the published models."""
+    _, bins, frames = sizes
+    extractor = transformers_package().WhisperFeatureExtractor(feature_size=bins)
+    rate, length = extractor.sampling_rate, frames * extractor.hop_length
+    for (sound,) in windows_of(recording, rate, 1, length):
+        made = extractor(sound.numpy(), sampling_rate=rate, max_length=length, return_tensors="pt")
+        yield made.input_features
+
+
+def prompt_for(generator: Generator, tokenizer: Any, language: str | None) -> list[int]:
+    """For plain text without timestamps. Unless it is given, the model tells the language."""
+    known = tokenizer.get_vocab()
+    if _START not in known:
+        raise PasskitError("The tokenizer is not whisper's. Give the model's own.")
+    start, plain = known[_START], known["<|notimestamps|>"]
+    if generator.vocabulary < _MULTILINGUAL:
+        return [start, plain]
+    languages = {text[2:-2]: k for text, k in known.items() if start < k < known["<|translate|>"]}
+    if language is None:
+        logits = generator.logits([start], 0)
+        language = max(languages, key=lambda code: logits[languages[code]].item())
+    if language not in languages:
+        raise unknown("whisper", "language", language, languages)
+    return [start, languages[language], known["<|transcribe|>"], plain]

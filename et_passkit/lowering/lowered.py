@@ -18,11 +18,13 @@ from et_passkit.accuracy.execution import delegates_of
 from et_passkit.accuracy.simulation import Simulator
 from et_passkit.accuracy.views import with_views_that_fit
 from et_passkit.contracts.spec import CORE, Context
+from et_passkit.data.calls import Call
 from et_passkit.engine import forks, internals
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.process import contained
 from et_passkit.engine.program import Program
 from et_passkit.lowering import state
+from et_passkit.lowering.order import earlier_calls
 from et_passkit.lowering.report import Report
 from et_passkit.lowering.routes import Route
 from et_passkit.lowering.unit import Method, Unit
@@ -115,17 +117,32 @@ def lowered_method(edge: EdgeProgramManager, method: Method, route: Route) -> Lo
         alone = internals.unchecked_manager({method.name: program}, None, edge.compile_config)
         return _serialised(alone, route)
 
-    inputs = pytree.tree_leaves(method.batches[0])
-    inputs = as_codes(inputs, io_of(program, method.codes).inputs) if method.codes else inputs
+    inputs = _as_it_takes(edge, method, method.batches[0])
     return LoweredMethod(method.name, program, serialise, method.program, inputs)
 
 
-def simulator_of(lowered: Lowered, name: str, skipped: str = "") -> Simulator:
+def simulator_of(
+    lowered: Lowered, name: str, skipped: str = "", validates: bool | None = None
+) -> Simulator:
+    """Unless ``validates`` is None, the earlier methods are played first, on that kind of data."""
     history = history_of(lowered)
     method, route = history.unit.methods[name], history.routes[name]
     own = lowered_method(lowered, method, route)
     own = replace(own, source=None) if history.is_edited or route.request.is_drop_in else own
-    return Simulator(own, route.devices, io_of(own.program, method.codes), skipped)
+    if validates is not None and (earlier := earlier_calls(method, history.unit, validates)):
+        calls = [
+            (other.name, _as_it_takes(lowered, other, call))
+            for other, batches in earlier
+            for call in batches
+        ]
+        own = replace(own, earlier=calls, serialise=lowered.to_executorch)
+    ports = io_of(own.program, method.codes)
+    return Simulator(own, route.devices, ports, skipped, method.carried)
+
+
+def _as_it_takes(edge: EdgeProgramManager, method: Method, call: Call) -> list[Any]:
+    inputs, program = pytree.tree_leaves(call), edge.exported_program(method.name)
+    return as_codes(inputs, io_of(program, method.codes).inputs) if method.codes else inputs
 
 
 def _serialised(

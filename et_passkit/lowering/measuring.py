@@ -17,6 +17,7 @@ from et_passkit.data.calls import Call, spread
 from et_passkit.data.streams import first_frames, has_state
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.program import Program
+from et_passkit.lowering import order
 from et_passkit.lowering.leftovers import cpu_nodes, state_kernels
 from et_passkit.lowering.lowered import Lowered, history_of, lowered_method, report_of, simulator_of
 from et_passkit.lowering.profiling import profile_of
@@ -80,12 +81,11 @@ def _measured(lowered: Lowered, progress: Progress, method: Method, route: Route
 
 def _analysed(lowered: Lowered, progress: Progress, method: Method, route: Route) -> Method:
     report, asked = report_of(lowered, method), is_asked(method, route)
-    programs = method.model, method.rewritten, method.unfolded, method.program
-    simulator = partial(simulator_of, lowered, method.name)
+    snapshots = _snapshots(lowered, method)
     try:
         for calls in _checks(method):
             analysis = Analysis(
-                Snapshots(*programs, method.around_edge_passes, simulator),
+                snapshots,
                 list(map(pytree.tree_leaves, calls)),
                 *(bool(method.validation), asked, progress, route.scorer, method.feedback),
             )
@@ -111,6 +111,20 @@ def _analysed(lowered: Lowered, progress: Progress, method: Method, route: Route
             f"{accuracy.ran_on}. Name another simulator, or leave the limit out."
         )
     return replace(method, analysis=analysis)
+
+
+def _snapshots(lowered: Lowered, method: Method) -> Snapshots:
+    """Each starts from what the earlier methods leave in shared buffers, at that same stage."""
+    unit, validates = history_of(lowered).unit, bool(method.validation)
+    state = order.state_before(method, unit, lambda own: own.program, validates)
+    late = (method.unfolded, Program(method.program), *method.around_edge_passes)
+    unfolded, compiled, *around = (own and order.starting_from(own, state) for own in late)
+    return Snapshots(
+        order.primed(method, unit, lambda own: own.model, validates).source,
+        order.primed(method, unit, lambda own: own.rewritten, validates).source,
+        *(unfolded, compiled.source, around),
+        partial(simulator_of, lowered, method.name, validates=validates),
+    )
 
 
 def _checks(method: Method) -> Iterator[Sequence[Call]]:

@@ -25,6 +25,7 @@ from et_passkit.lowering.state import require_still_shared
 from et_passkit.lowering.unit import Method, Unit
 from et_passkit.planning.targets import unwrapped
 from et_passkit.quantization.integer_io import IntegerEdges
+from et_passkit.quantization.pt2e import tensors_of
 from et_passkit.running import stages
 from et_passkit.running.seams import seams_open
 from et_passkit.toolchain.ranges import ranges_kept
@@ -48,6 +49,7 @@ def partition(
     if request.is_drop_in:
         return unit, _in_one_call(unit, routes, request)
     unit = unit.each(_alone, routes)
+    _compile_together(unit, routes)
     edges = {name: method.edge for name, method in unit.methods.items() if method.edge}
     (first, *others), constants = edges.values(), dict(request.constant_methods or {})
     if not others and "forward" in edges:  # It may have an ETRecord.
@@ -96,6 +98,26 @@ def _alone(method: Method, route: Route) -> Method:
     on_cpu = refusals.explain(edge.exported_program()) if own.partitioner else []
     around = passes.snapshots
     return replace(method, edge=edge, around_edge_passes=around, codes=codes, on_cpu=on_cpu)
+
+
+def _compile_together(unit: Unit, routes: Mapping[str, Route]) -> None:
+    """For a backend that compiles weights into its binaries. This edits the delegates."""
+    groups: dict[Any, dict[str, list[Any]]] = {}
+    for name, method in unit.methods.items():
+        assert method.edge is not None
+        delegates = delegates_of(Program(method.edge.exported_program()))
+        model = Program(method.model)
+        fixed = (tensor for own, tensor in tensors_of(model).items() if own not in model.mutated)
+        largest = max(fixed, key=lambda tensor: tensor.numel(), default=None)
+        if delegates and len(routes[name].vendors) == 1 and largest is not None:
+            kind = id(largest), len(delegates), Program(method.program).is_quantized
+            groups.setdefault(kind, {})[name] = delegates
+    for group in (group for group in groups.values() if len(group) > 1):
+        toolchains = [routes[name].vendors[0].toolchain for name in group]
+        if binaries := toolchains[0].compile_together(toolchains):
+            for delegates in group.values():
+                for delegate, binary in zip(delegates, binaries, strict=True):
+                    internals.set_binary(delegate, binary)
 
 
 def _in_one_call(unit: Unit, routes: Mapping[str, Route], request: Request) -> EdgeProgramManager:

@@ -14,7 +14,6 @@ from et_passkit.lowering.partitioning import partition
 from et_passkit.lowering.report import Report
 from et_passkit.lowering.request import Request
 from et_passkit.lowering.routes import Route, routes_for
-from et_passkit.lowering.state import refuse_to_calibrate
 from et_passkit.lowering.unit import Method, Unit
 from et_passkit.quantization.layers import layer_of, spelled
 from et_passkit.quantization.pt2e import sets_ranges, tensors_of
@@ -58,8 +57,6 @@ def calibrate(method: Method, route: Route) -> Method:
     if not method.calibration:
         require_finite(method.example, "Calibration batch 1, the example,")
     observed = route.calibrator(method).calibrate(method.rewritten)
-    if method.shared and sets_ranges(observed.module):
-        raise refuse_to_calibrate(method)
     is_guessing = not (method.calibration or route.request.is_trial)
     if is_guessing and (sets_ranges(observed.module) or route.request.quantized_io):
         raise PasskitError(

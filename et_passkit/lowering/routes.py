@@ -12,6 +12,7 @@ from et_passkit.accuracy.scoring import Scorer
 from et_passkit.accuracy.simulation import Device
 from et_passkit.calibration.base import Conditions
 from et_passkit.calibration.calibrator import Calibrator
+from et_passkit.calibration.settled import Settled
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.parts import COARSEN_WEIGHTS, ROUND_WEIGHTS, VENDORS_INT8, Preset
 from et_passkit.contracts.spec import FLOAT, INT8
@@ -67,13 +68,15 @@ class Route:
     quantizer: Any = None
     cost_model: CostModel | None = None
     scorer: Scorer = field(default_factory=Scorer)
+    settled: Settled | None = None
 
     def calibrator(self, method: Method) -> Calibrator:
         own, batches = self.vendors[0], method.batches
         if self.request.mix and self.request.mix.holds_out:
             batches = [call for k, call in enumerate(batches) if not is_held_out(k)]
         pt2e, wide = Pt2e(own.toolchain, self.quantizer, self.scheme), own.wide_preset
-        conditions = Conditions(self.scheme, wide, bool(self.request.quantized_io), method.feedback)
+        has_codes = bool(self.request.quantized_io)
+        conditions = Conditions(self.scheme, wide, has_codes, method.feedback, self.settled)
         return Calibrator(own.schedule, pt2e, method.example, batches, conditions)
 
 
@@ -81,6 +84,7 @@ class Route:
 def routes_for(unit: Unit, request: Request, report: Observer) -> Iterator[dict[str, Route]]:
     """In it, each vendor's stack is in use, and audited if its plan says so."""
     routes, entered = {}, set()
+    settled = Settled() if len(unit.methods) > 1 else None
     with ExitStack() as stack:
         for name, method in unit.methods.items():
             own = request.of(name)
@@ -94,7 +98,7 @@ def routes_for(unit: Unit, request: Request, report: Observer) -> Iterator[dict[
                         watched = target.observed_by(report)
                         stack.enter_context(auditing(watched, toolchain, method.inputs))
                 route = _of_the_drop_in if own.is_drop_in else _of_lower
-                routes[name] = route(method, own, toolchains, report)
+                routes[name] = replace(route(method, own, toolchains, report), settled=settled)
         yield routes
 
 

@@ -74,13 +74,6 @@ def require_still_shared(method: Method, lowered: ExportedProgram) -> None:
         )
 
 
-def refuse_to_calibrate(method: Method) -> PasskitError:
-    return PasskitError(
-        f"It shares the buffer {min(method.shared)} with another method, and calibration runs one "
-        f"method at a time. Use float or a dynamic preset. Or else: {_AS_PORTS}"
-    )
-
-
 def arranged(
     programs: Mapping[str, ExportedProgram],
     shared: Mapping[str, Mapping[str, str]],

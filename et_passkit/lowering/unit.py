@@ -11,6 +11,7 @@ from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
 from et_passkit.accuracy.analysis import Analysis
+from et_passkit.accuracy.simulation import Carried
 from et_passkit.calibration.calibrator import Observed
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.data.calls import Call
@@ -35,6 +36,7 @@ class Method:
         checks: A loader's batches for the check that runs unasked, in place of the calibration's.
         labels: Those of ``"calibration"`` and of ``"validation"``.
         shared: For each buffer that it shares with another method, the name that all know it by.
+        carried: How the model was called, if its buffers have become ports.
         origin: What the model was trained for, if it comes from `prepare_qat`.
         observed: Between calibration and quantization, the module with its observers.
         unfolded: The quantized graph with float weights, if this lowering quantized it.
@@ -55,6 +57,7 @@ class Method:
     labels: Mapping[str, Labels | None] = field(default_factory=dict)
     feedback: Feedback = field(default_factory=dict)
     shared: Mapping[str, str] = field(default_factory=dict)
+    carried: Carried | None = None
     origin: Origin | None = None
     observed: Observed | None = None
     unfolded: Program | None = None

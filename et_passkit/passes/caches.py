@@ -57,7 +57,7 @@ class CacheWrite:
     wraps: bool
 
     @classmethod
-    def at(cls, node: Node, program: Program) -> CacheWrite | None:
+    def at(cls, node: Node) -> CacheWrite | None:
         if op_name(node) not in WRITES or not aliasing.written(node):
             return None
         args, target = arguments(node), _whole(operand(node))
@@ -76,7 +76,7 @@ class CacheWrite:
         else:
             return None
         sizes = list(shape(target))
-        if program.state_name(target) is None or not is_static(*sizes):
+        if aliasing.viewed(target) or not is_static(*sizes):
             return None
         given = [1] * (len(sizes) - len(shape(rows))) + list(shape(rows))  # Indexing drops those.
         slots, sizes[axis] = sizes[axis], given[axis]
@@ -87,10 +87,10 @@ class CacheWrite:
         return cls(node, target, axis, slots, rows, given[axis], place, wraps)
 
     @classmethod
-    def to(cls, cache: Node, program: Program) -> CacheWrite | None:
+    def to(cls, cache: Node) -> CacheWrite | None:
         """The one write that a call makes to a buffer."""
         writes = list(aliasing.writes_to(aliasing.views(cache)))
-        return cls.at(writes[0], program) if len(writes) == 1 else None
+        return cls.at(writes[0]) if len(writes) == 1 else None
 
     def at_full_rank(self, rows: Tensor) -> Tensor:
         return rows[(None,) * (len(shape(self.node)) - rows.dim())]
@@ -106,7 +106,7 @@ def cache_writes(program: Program) -> list[CacheWrite]:
     found = (Attention.at(node, program) for node in program.find({ATTENTION, *_PRODUCTS}))
     sides = (side for one in found if one for side in (one.keys, one.values))
     caches = dict.fromkeys(filter(None, (cache_behind(side, program) for side in sides)))
-    return [write for cache in caches if (write := CacheWrite.to(cache, program))]
+    return [write for cache in caches if (write := CacheWrite.to(cache))]
 
 
 def cache_behind(node: Node, program: Program) -> Node | None:

@@ -16,6 +16,7 @@ from et_passkit.engine import (
     Program,
     arguments,
     float_weight,
+    is_static,
     is_tensor,
     only_user,
     op_name,
@@ -118,6 +119,21 @@ def _addmm(args: Arguments, program: Program) -> Spelling | None:
     return lambda input, mat1, *_: functional.linear(mat1, weight, input)
 
 
+def _repeat_interleave(args: Arguments, program: Program) -> Spelling | None:
+    """As grouped-query attention repeats its keys. The rank stays that of the input."""
+    sizes, repeats = shape(args["input"]), args["repeats"]
+    if not (isinstance(repeats, int) and repeats and is_static(*sizes)) or args["dim"] is None:
+        return None
+    axis = args["dim"] % len(sizes)
+    merged = [*sizes[:axis], sizes[axis] * repeats, *sizes[axis + 1 :]]
+
+    def repeated(input: Tensor, *_: Any) -> Tensor:
+        rows = input.reshape(1, math.prod(sizes[: axis + 1]), 1, -1)
+        return torch.cat([rows] * repeats, 2).reshape(merged)
+
+    return repeated
+
+
 def _relu6(args: Arguments, program: Program) -> Spelling:
     return lambda input: functional.hardtanh(input, 0.0, 6.0)
 
@@ -151,6 +167,7 @@ _SPELLINGS: dict[str, Speller] = {
     "bitwise_not": _bitwise_not,
     "prelu": _prelu,
     "relu6": _relu6,
+    "repeat_interleave": _repeat_interleave,
 }
 # The engine reads these as another operator. A quantizer does not.
 _SYNONYMS = {"clip": "clamp", "swapaxes": "transpose", "swapdims": "transpose"}
@@ -175,6 +192,7 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     addmm(bias, x, w)   ->  linear(x, w transposed, bias)
     prelu(x, w)         ->  relu(x) + relu(-x) * -w
     relu6(x)            ->  hardtanh(x, 0, 6)
+    repeat_interleave   ->  a cat of the rows with themselves, reshaped
     ~booleans           ->  logical_not(booleans)
     """
 

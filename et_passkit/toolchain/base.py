@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from executorch import exir
 from executorch.exir import (
@@ -126,6 +126,14 @@ class Toolchain:
             return edge
         program = edge.exported_program(self.method)
         return unchecked_manager({"forward": program}, None, edge.compile_config)
+
+    def compile_together(self, toolchains: Sequence[Self]) -> Sequence[bytes] | None:
+        """New binaries for the delegates of methods that share weights, or None to keep theirs.
+
+        Each of the ``toolchains`` has lowered one of those methods, and all have as many
+        delegates. The result has one binary for each, in order, which serves all the methods.
+        """
+        return None
 
     def to_executorch(
         self, edge: EdgeProgramManager, config: ExecutorchBackendConfig

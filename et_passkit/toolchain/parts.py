@@ -27,6 +27,8 @@ class LoweredMethod:
         serialise: Gives this method alone, as it ships. The ``.pte`` is that result's ``buffer``.
         source: The ATen program that the backend was given, unless it has been changed since.
         inputs: A typical call, flat, as ``program`` takes it.
+        earlier: Calls of other methods by name, which leave the state that this one starts from.
+            With any, ``serialise`` gives all methods. ``program`` has that state in float.
     """
 
     name: str
@@ -34,6 +36,7 @@ class LoweredMethod:
     serialise: Callable[[], ExecutorchProgramManager]
     source: ExportedProgram | None = None
     inputs: Sequence[Any] = ()
+    earlier: Sequence[tuple[str, Sequence[Any]]] = ()
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ Outputs = Sequence[Sequence[Any]]
 
 _DB_PER_NEPER = 10 / math.log(10)
 _QUIET = 0.1  # As a share of the mean power of a joined output.
+_LOUD, _FEWEST_ROWS = 1000, 3  # Times the median power of the rows in a sequence.
 
 
 def compare(
@@ -72,12 +73,27 @@ def _output(name: str, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Output
     noise = Noise()
     for expected, actual in pairs:
         noise.add(expected, actual)
-    figures = noise.count, noise.sqnr_db, noise.cosine
+    figures = noise.count, min(noise.sqnr_db, _quiet_rows_db(pairs)), noise.cosine
     if not is_inexact(pairs[0][0]):
         return OutputAccuracy(name, "integers", *figures, _share_equal(pairs, lambda x: x))
     if (axis := class_axis(name, pairs[0][0])) is None:
         return OutputAccuracy(name, "floats", *figures)
     return OutputAccuracy(name, "logits", *figures, _share_equal(pairs, lambda x: x.argmax(axis)))
+
+
+def _quiet_rows_db(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> float:
+    """A decoder's first token may be so loud that it hides what becomes of all the others."""
+    if not all(e.dim() == 3 and e.is_floating_point() and e.shape == a.shape for e, a in pairs):
+        return EXACT_DB
+    powers = [expected.double().square().mean(-1) for expected, _ in pairs]
+    every = torch.cat([power.flatten() for power in powers])
+    limit = _LOUD * float(every.median()) if len(every) >= _FEWEST_ROWS else 0.0
+    if not 0 < limit < float(every.max() if limit else 0):
+        return EXACT_DB
+    noise = Noise()
+    for (expected, actual), power in zip(pairs, powers, strict=True):
+        noise.add(expected[power < limit], actual[power < limit])
+    return noise.sqnr_db
 
 
 def _with_parts(

@@ -29,6 +29,13 @@ SPLIT_PROJECTIONS = PassSpec(
     summary="Give each part of a linear layer that is split a layer of its own",
     after=["core.respell_operators", "core.remove_redundant_ops", "core.split_linear"],
 )
+STORE_WEIGHTS = PassSpec(
+    "xnnpack.store_weights",
+    "et_passkit.builtin.xnnpack.store_weights:StoreWeights",
+    summary="Store in float the weights of a model that torchao has quantized alone",
+    after=[FUSE_EMBEDDING.name],
+    scopes=["program"],
+)
 GUARD_SOFTMAX = PassSpec(
     "xnnpack.guard_softmax",
     "et_passkit.builtin.xnnpack.guard_softmax:GuardSoftmax",
@@ -128,7 +135,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
     return [
-        *(FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES, *FOR_FLOATS),
+        *(FUSE_EMBEDDING, STORE_WEIGHTS, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES, *FOR_FLOATS),
         *(GUARD_MOVEMENTS, SPLIT_DEQUANTIZE, GUARD_COPIES),
     ]
 

@@ -23,6 +23,7 @@ from et_passkit.engine import (
     users,
     value,
 )
+from et_passkit.engine.values import limits_of
 from et_passkit.passes.attention_masks import ATTENTION
 from et_passkit.passes.caches import HIDDEN, Attention, CacheWrite, Mask, Read, cache_behind
 from et_passkit.passes.positions import causal_from, consecutive_from
@@ -38,6 +39,7 @@ class Cached:
     attention: Attention
     reads: tuple[Read, ...]
     writes: tuple[CacheWrite, ...]
+    caches: tuple[Node, ...]
 
     @property
     def folded(self) -> int:
@@ -82,22 +84,32 @@ class FuseAttention(Rewrite[Cached]):
             return None
         caches = [cache_behind(side, program) for side in (attention.keys, attention.values)]
         if None in caches:
+            return self._of_memory(attention, program)
+        reads = Read.of(attention.keys, len(attention.region) > 1), Read.of(attention.values)
+        writes = [write for cache in caches if cache and (write := CacheWrite.to(cache))]
+        require(len(writes) == 2, "a cache is not written once, at a vector of positions")
+        return Cached(attention, reads, tuple(writes), tuple(write.cache for write in writes))
+
+    def _of_memory(self, attention: Attention, program: Program) -> Cached | None:
+        """A decoder's attention to what an encoder has given it, which the call does not write."""
+        sources = [Read.source_of(side) for side in (attention.keys, attention.values)]
+        is_given = attention.mask is None and all(node.op != "call_function" for node in sources)
+        if not (is_given and program.find({"llama.custom_sdpa"})):
             return None
         reads = Read.of(attention.keys, len(attention.region) > 1), Read.of(attention.values)
-        writes = [write for cache in caches if cache and (write := CacheWrite.to(cache, program))]
-        require(len(writes) == 2, "a cache is not written once, at a vector of positions")
-        return Cached(attention, reads, tuple(writes))
+        return Cached(attention, reads, (), tuple(sources))
 
     def check(self, found: Cached, program: Program) -> None:
-        (keys, values), attention = found.writes, found.attention
-        require(keys.cache is not values.cache, "one buffer has both keys and values")
-        require(same_shape(shape(keys.cache), shape(values.cache)), "the caches differ in shape")
-        for read, write in zip(found.reads, found.writes, strict=True):
-            require(read.axis == write.axis == keys.axis, "the write is not along the keys")
+        (keys, values), attention, axis = found.caches, found.attention, found.reads[0].axis
+        require(keys is not values, "one buffer has both keys and values")
+        is_alike = same_shape(shape(keys), shape(values)) and found.reads[1].axis == axis
+        require(is_alike, "the caches differ in shape")
+        require(all(value(cache).is_contiguous() for cache in found.caches), "it is not row-major")
+        for read, write in zip(found.reads, found.writes, strict=False):
+            require(write.axis == axis, "the write is not along the keys")
             require(write.node < (*read.steps, attention.region[0])[0], "it reads before the write")
-            require(value(write.cache).is_contiguous(), "the cache is not row-major")
             require(value(write.rows).dtype == torch.float32, "it is not in float32")
-        batch, _, _, depth = shape(keys.cache)
+        batch, _, _, depth = shape(keys)
         sizes = shape(attention.query)
         is_plain = len(sizes) == 4 and is_static(sizes[1]) and sizes[1] % found.reads[0].heads == 0
         require(is_plain and same_shape(sizes[::3], (batch, depth)), "its query is broadcast")
@@ -107,15 +119,21 @@ class FuseAttention(Rewrite[Cached]):
             outer = shape(mask.node)[:-2]
             is_shared = all(same_size(size, 1) for size in outer)
             require(is_shared, "its mask differs among heads or samples")
-            require(same_shape(shape(mask.node)[-1:], [keys.slots]), "its mask is broadcast")
+            require(same_shape(shape(mask.node)[-1:], [shape(keys)[axis]]), "its mask is broadcast")
             operands.append(mask.node)
+        if not found.writes:
+            most = limits_of(sizes[2], program)[1]
+            require(most and most <= shape(keys)[axis], "it may have more queries than keys")
         for node in operands:
             require(not program.is_written(node), f"{node.name} is changed in place")
 
     def replace(self, found: Cached, edit: Editor) -> None:
-        attention, position = found.attention, self._position(found, edit.program)
+        attention = found.attention
+        position = self._position(found, edit.program) if found.writes else None
         caches = [self._write(found, write, position, edit) for write in found.writes]
-        if position:
+        if not found.writes:
+            result, gate = _unmasked(found, edit), None
+        elif position:
             start, gate = self._shared[_start_and_gate, (position, found.writes[0].slots)]
             query = edit.emit(found.for_kernel, attention.query)
             result = edit.call(
@@ -180,6 +198,16 @@ class FuseAttention(Rewrite[Cached]):
         if (make, key) not in self._shared:
             self._shared[make, key] = make(*arguments)
         return self._shared[make, key]
+
+
+def _unmasked(found: Cached, edit: Editor) -> Node:
+    """Without a mask, the kernel reads as many keys as the start and the queries add up to."""
+    axis, attention = found.reads[0].axis, found.attention
+    caches = [cache if axis == 1 else edit.emit(found.for_kernel, cache) for cache in found.caches]
+    query = edit.emit(found.for_kernel, attention.query)
+    start = edit.difference(shape(found.caches[0])[axis], edit.size(attention.query, 2))
+    operands = query, *caches, start, None, 0.0, False, attention.scale
+    return edit.call(llama.custom_sdpa.default, *operands)
 
 
 def _indices(write: CacheWrite, edit: Editor) -> Node:

@@ -25,12 +25,16 @@ class RowObserver(pt2e.PlaceholderObserver):
     """A scale for each row, on each call. With one for all, a loud token would drown the others."""
 
     def convert(self, module: GraphModule, node: Node) -> None:
+        """Layers that share a quantize would end their delegate, as the partitioner merges."""
         graph, limits = module.graph, (-128, 127, torch.int8)
-        with graph.inserting_before(node):
-            choose = _OPS.choose_qparams_per_token_asymmetric.default
-            chosen = graph.call_function(choose, (operand(node), torch.int8))
-            scales = [graph.call_function(operator.getitem, (chosen, k)) for k in range(2)]
-        _replace(node, _OPS.quantize_per_token, _OPS.dequantize_per_token, *scales, *limits)
+        for reader in list(node.users):
+            with graph.inserting_before(reader):
+                choose = _OPS.choose_qparams_per_token_asymmetric.default
+                chosen = graph.call_function(choose, (operand(node), torch.int8))
+                scales = [graph.call_function(operator.getitem, (chosen, k)) for k in range(2)]
+                ops = _OPS.quantize_per_token, _OPS.dequantize_per_token
+                reader.replace_input_with(node, _rounded(operand(node), *ops, *scales, *limits))
+        graph.erase_node(node)
 
 
 class GroupObserver(pt2e.PlaceholderObserver):
@@ -41,13 +45,18 @@ class GroupObserver(pt2e.PlaceholderObserver):
         return x
 
     def convert(self, module: GraphModule, node: Node) -> None:
-        steps, stored = _steps(self._weight), []
-        for name, tensor in (("scales", steps), ("zeros", torch.zeros_like(steps).char())):
-            module.register_buffer(f"{node.name}_{name}", tensor)
-            with module.graph.inserting_before(node):
-                stored.append(module.graph.get_attr(f"{node.name}_{name}"))
+        graph, steps = module.graph, _steps(self._weight)
+        scaling = {
+            f"{node.name}_scales": steps,
+            f"{node.name}_zeros": steps.new_zeros(steps.shape).char(),
+        }
+        for name, tensor in scaling.items():
+            module.register_buffer(name, tensor)
         ops = _OPS.quantize_per_channel_group, _OPS.dequantize_per_channel_group
-        _replace(node, *ops, *stored, LEAST_CODE, LARGEST_CODE, torch.int8, GROUP)
+        with graph.inserting_before(node):
+            arguments = *map(graph.get_attr, scaling), LEAST_CODE, LARGEST_CODE, torch.int8, GROUP
+            node.replace_all_uses_with(_rounded(operand(node), *ops, *arguments))
+        graph.erase_node(node)
 
 
 def _steps(weight: Tensor) -> Tensor:
@@ -64,10 +73,6 @@ def _steps(weight: Tensor) -> Tensor:
     return steps.gather(0, errors.min(0, keepdim=True).indices)[0].float()
 
 
-def _replace(observer: Node, quantize: Any, dequantize: Any, *arguments: Any) -> None:
-    graph = observer.graph
-    with graph.inserting_before(observer):
-        codes = graph.call_function(quantize.default, (operand(observer), *arguments))
-        floats = graph.call_function(dequantize.default, (codes, *arguments, torch.float32))
-    observer.replace_all_uses_with(floats)
-    graph.erase_node(observer)
+def _rounded(source: Node, quantize: Any, dequantize: Any, *arguments: Any) -> Node:
+    codes = source.graph.call_function(quantize.default, (source, *arguments))
+    return source.graph.call_function(dequantize.default, (codes, *arguments, torch.float32))

@@ -99,6 +99,14 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             default=not _is_other_tosa_backend(context),
             scopes=["program"],
         ),
+        PassSpec(
+            "arm.select_masks",
+            "et_passkit_arm.passes.edge.select_masks:SelectMasks",
+            after=["core.remove_redundant_ops"],
+            summary="Let the U85 make numbers of a mask that it has compared",
+            default=not _has_u55_limits(context),
+            scopes=["program"],
+        ),
         guard,
         *rules.tosa_passes(context),
     ]

@@ -18,6 +18,7 @@ _RESIZES = ["1d", "3d", "nearest fractional", "nearest_exact", "antialiased", "i
 
 PASSES: dict[str, dict[str, Any]] = {
     "core.bound_masks": {},
+    "core.cache_as_ports": {},
     "core.unroll_recurrent": {},
     "core.fold_pixel_scaling": {},
     "core.store_constants": {},
@@ -30,6 +31,14 @@ PASSES: dict[str, dict[str, Any]] = {
     "core.expand_norms": {"when": ["tracked", "instance_norm 3d"]},
     "core.select_median": {"has_topk": True},
     "core.respell_operators": {
-        "when": ["round", "stack", "bitwise_not", "softplus", "mish", "addcmul"]
+        "when": [
+            "round",
+            "stack",
+            "bitwise_not",
+            "softplus",
+            "mish",
+            "addcmul",
+            "repeat_interleave",
+        ]
     },
 }

@@ -49,3 +49,9 @@ DROPS_COPY = Internal(
     may_be_idle=True,
 )
 OPERATORS = Internal("executorch.exir.dialects._ops:ops", "Edge operators have no public name")
+KEPT_GRAPHS = Internal(
+    PREPROCESS_PASSES.address,
+    "Methods that share weights are compiled again together, from the graphs as they are there",
+    parameters=PREPROCESS_PASSES.parameters,
+    may_be_idle=True,
+)

@@ -15,7 +15,7 @@ _POOLS += ["average unbatched", "average adaptive uneven", "divisor"]
 _POOLS_ON_U55 = ["long_stride", "long_kernel", "average batched", "average wide_edges"]
 _OPERATORS = ["log2", "log_sigmoid", "square", "trunc", "round", "addmm", "mish"]
 _OPERATORS += ["clamp_min", "clamp_max", "clip", "expand_as", "reshape_as", "narrow"]
-_OPERATORS += ["mT", "swapaxes", "swapdims", "max", "min", "addcmul", "relu6"]
+_OPERATORS += ["mT", "swapaxes", "swapdims", "max", "min", "addcmul", "relu6", "repeat_interleave"]
 _TRANSPOSED = ["1d", "3d", "grouped", "dilated", "overcropped"]
 _RESIZES = ["1d", "3d", "nearest_exact", "cubic", "antialiased", "inexact !aligned"]
 _RESIZES_ON_U55 = ["linear", "nearest batched", "nearest !by_2_4_8"]
@@ -26,6 +26,7 @@ def passes(is_u55: bool) -> dict[str, dict[str, Any]]:
     stride = {"max_stride": MAX_STRIDE}
     return {
         "core.bound_masks": {},
+        "core.cache_as_ports": {},
         "core.explicit_padding": {
             "when": ["asymmetric", "named 1d", *["long_stride"] * is_u55],
             **(stride if is_u55 else {}),

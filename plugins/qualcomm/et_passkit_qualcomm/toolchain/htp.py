@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
@@ -27,7 +27,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 from et_passkit import Auditor, PasskitError, RuntimeSimulator, Seams, Toolchain
 from et_passkit.engine import Program, op_name, operand, value
 from et_passkit_qualcomm import dialect, patches
-from et_passkit_qualcomm.toolchain import audit
+from et_passkit_qualcomm.toolchain import audit, sharing
 from et_passkit_qualcomm.toolchain.binding import Rebind, bound_to
 from et_passkit_qualcomm.toolchain.compile_specs import with_info_log
 from et_passkit_qualcomm.toolchain.integer_edges import IntegerEdges
@@ -123,9 +123,11 @@ class Htp(Toolchain):
             is_skipped = str(node.target) in partitioner.skip_node_op_set
             return keeps(node) and not (is_skipped or is_float_among_quantized(node))
 
+        self._specs, self.graphs = specs, list[ExportedProgram]()
+        kept = sharing.graphs_kept(self.graphs)
         keeping = patches.KEEPS_WHOLE.wrapped(stays_whole)
         try:
-            with _explained(), keeping, QnnManagerContext(compiler):
+            with _explained(), keeping, kept, QnnManagerContext(compiler):
                 edge = super().lower(program, [*passes, self._edges], partitioners, **options)
         except PasskitError as error:
             if _REFUSED.search(str(error.__cause__)) and is_float:
@@ -135,6 +137,12 @@ class Htp(Toolchain):
         if is_float and not _is_delegated(edge):
             self._require_half_precision()
         return edge
+
+    def compile_together(self, toolchains: Sequence[Self]) -> Sequence[bytes] | None:
+        if self.context.options.get("online_prepare"):  # Then the device compiles.
+            return None
+        graphs = {own.method: own.graphs for own in toolchains}
+        return sharing.compiled_together(graphs, self._specs)
 
     def refusals(self, refused: Callable[[Node, str], None]) -> AbstractContextManager[Any]:
         def listen(ask: Callable[..., bool], support: Any, modules: Any, node: Node) -> bool:
