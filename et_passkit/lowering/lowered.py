@@ -79,9 +79,7 @@ class Lowered(EdgeProgramManager):
         This object stays as it was.
         """
         routes, programs = self._history.routes, internals.programs_of(self)
-        first = next(iter(routes.values()))
-        shared = {name: method.shared for name, method in self._history.unit.methods.items()}
-        built = _serialised(self, first, config, shared)
+        built = _whole(self, config, self._history.unit.methods)
         for name, method in self._history.unit.methods.items():
             report_of(self, method).io = io_of(programs[name], method.codes, method.feedback)
         plans = built.executorch_program.execution_plan
@@ -135,7 +133,7 @@ def simulator_of(
             for other, batches in earlier
             for call in batches
         ]
-        own = replace(own, earlier=calls, serialise=lowered.to_executorch)
+        own = replace(own, earlier=calls, serialise=lambda: _whole(lowered, None, {}))
     ports = io_of(own.program, method.codes)
     return Simulator(own, route.devices, ports, skipped, method.carried)
 
@@ -143,6 +141,24 @@ def simulator_of(
 def _as_it_takes(edge: EdgeProgramManager, method: Method, call: Call) -> list[Any]:
     inputs, program = pytree.tree_leaves(call), edge.exported_program(method.name)
     return as_codes(inputs, io_of(program, method.codes).inputs) if method.codes else inputs
+
+
+def _whole(
+    lowered: Lowered, config: ExecutorchBackendConfig | None, joined: Mapping[str, Method]
+) -> ExecutorchProgramManager:
+    """The ``joined`` methods get their common binaries, which a simulator may not load."""
+    history, programs = history_of(lowered), internals.programs_of(lowered)
+    for name, method in joined.items():
+        if method.binaries and method.edge:
+            programs[name] = forks.runnable_copy(programs[name])
+            delegates = delegates_of(Program(programs[name]))
+            backend = delegates_of(Program(method.edge.exported_program()))[0].backend_id
+            own = [delegate for delegate in delegates if delegate.backend_id == backend]
+            for delegate, binary in zip(own, method.binaries, strict=True):
+                internals.set_binary(delegate, binary)
+    shared = {name: method.shared for name, method in history.unit.methods.items()}
+    first = next(iter(history.routes.values()))
+    return _serialised(internals.manager_like(lowered, programs), first, config, shared)
 
 
 def _serialised(

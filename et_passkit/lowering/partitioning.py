@@ -48,8 +48,7 @@ def partition(
 ) -> tuple[Unit, EdgeProgramManager]:
     if request.is_drop_in:
         return unit, _in_one_call(unit, routes, request)
-    unit = unit.each(_alone, routes)
-    _compile_together(unit, routes)
+    unit = _compiled_together(unit.each(_alone, routes), routes)
     edges = {name: method.edge for name, method in unit.methods.items() if method.edge}
     (first, *others), constants = edges.values(), dict(request.constant_methods or {})
     if not others and "forward" in edges:  # It may have an ETRecord.
@@ -100,9 +99,9 @@ def _alone(method: Method, route: Route) -> Method:
     return replace(method, edge=edge, around_edge_passes=around, codes=codes, on_cpu=on_cpu)
 
 
-def _compile_together(unit: Unit, routes: Mapping[str, Route]) -> None:
-    """For a backend that compiles weights into its binaries. This edits the delegates."""
-    groups: dict[Any, dict[str, list[Any]]] = {}
+def _compiled_together(unit: Unit, routes: Mapping[str, Route]) -> Unit:
+    """For a backend that compiles weights into its binaries."""
+    groups: dict[Any, list[str]] = {}
     for name, method in unit.methods.items():
         assert method.edge is not None
         delegates = delegates_of(Program(method.edge.exported_program()))
@@ -111,13 +110,13 @@ def _compile_together(unit: Unit, routes: Mapping[str, Route]) -> None:
         largest = max(fixed, key=lambda tensor: tensor.numel(), default=None)
         if delegates and len(routes[name].vendors) == 1 and largest is not None:
             kind = id(largest), len(delegates), Program(method.program).is_quantized
-            groups.setdefault(kind, {})[name] = delegates
+            groups.setdefault(kind, []).append(name)
+    methods = dict(unit.methods)
     for group in (group for group in groups.values() if len(group) > 1):
         toolchains = [routes[name].vendors[0].toolchain for name in group]
-        if binaries := toolchains[0].compile_together(toolchains):
-            for delegates in group.values():
-                for delegate, binary in zip(delegates, binaries, strict=True):
-                    internals.set_binary(delegate, binary)
+        binaries = toolchains[0].compile_together(toolchains) or ()
+        methods |= {name: replace(methods[name], binaries=binaries) for name in group}
+    return replace(unit, methods=methods)
 
 
 def _in_one_call(unit: Unit, routes: Mapping[str, Route], request: Request) -> EdgeProgramManager:

@@ -41,6 +41,7 @@ class Method:
         observed: Between calibration and quantization, the module with its observers.
         unfolded: The quantized graph with float weights, if this lowering quantized it.
         around_edge_passes: The program before and after our edge passes, if they changed it.
+        binaries: What its delegates ship as, if they were compiled with other methods'.
         codes: What ``quantized_io`` did.
         crash: Why the result does not load or run.
     """
@@ -63,6 +64,7 @@ class Method:
     unfolded: Program | None = None
     edge: EdgeProgramManager | None = None
     around_edge_passes: Sequence[Program] = ()
+    binaries: Sequence[bytes] = ()
     codes: IntegerEdges | None = None
     on_cpu: Sequence[Remark] = ()
     estimate: Estimate | None = None

@@ -19,6 +19,7 @@ from et_passkit.engine import (
     require,
     shape,
     users,
+    value,
 )
 from et_passkit.passes.caches import WRITES, CacheWrite, cache_writes
 
@@ -31,16 +32,14 @@ def caches(program: Program) -> list[Node]:
 class CacheAsPorts(Rewrite[CacheWrite]):
     """An NPU writes to no buffer. It takes the cache, and gives it back with the new rows.
 
-        keys = clone(port); keys[:, :, positions] = k  ->  keys = where(slots == positions, k, port)
-
-    Only the few booleans that follow from the positions are left to the CPU.
+    keys = clone(port); keys[:, :, positions] = k  ->  keys = where(slots == positions, k, port)
     """
 
     anchors = WRITES
     verb = "selected"
 
     def __init__(self) -> None:
-        self._hits: dict[Hashable, Node] = {}
+        self._hits: dict[Hashable, tuple[Node, ...]] = {}
 
     def match(self, node: Node, program: Program) -> CacheWrite | None:
         write = CacheWrite.at(node)
@@ -51,6 +50,9 @@ class CacheAsPorts(Rewrite[CacheWrite]):
 
     def check(self, write: CacheWrite, program: Program) -> None:
         require(is_static(write.count), "the number of its rows is dynamic")
+        require(
+            write.axis in (1, 2) and value(write.cache).dtype == torch.float32, "it is no cache"
+        )
         require(CacheWrite.to(write.cache) == write, "the cache is written twice")
         require(not program.is_written(operand(write.cache)), "its input is changed in place")
         views = set(aliasing.views(write.cache))
@@ -58,26 +60,29 @@ class CacheAsPorts(Rewrite[CacheWrite]):
         require(all(v > write.node for v in views - on_the_way), "a view of it is taken too early")
 
     def replace(self, write: CacheWrite, edit: Editor) -> None:
-        def hits(place: Tensor | int) -> Tensor:
-            """For each slot and each row, whether it is the last row to go there."""
-            slots = torch.arange(write.slots)
+        slots, later = torch.arange(write.slots), torch.ones(write.count, write.count).tril(-1)
+        sizes = [write.slots if axis == write.axis else 1 for axis in range(4)]
+
+        def hits(place: Tensor | int) -> tuple[Tensor, ...]:
+            """The slots that are written. With several rows, also which is the last for each."""
             found = slots[:, None] == slots[write.indices(place, write.count)]
             if write.count == 1:
-                return found
-            order = torch.arange(1, write.count + 1)
-            return (found * order).amax(1, keepdim=True) == order
+                return (found.view(sizes),)
+            ones = found.float()
+            last = ones * (1 - ones @ later).relu()
+            return (last.sum(1, keepdim=True) > 0.5).view(sizes), last
 
-        def written(cache: Tensor, rows: Tensor, hit: Tensor) -> Tensor:
-            rows, sizes = write.at_full_rank(rows), [1] * cache.dim()
-            sizes[write.axis] = write.slots
-            if write.count > 1:
-                rows = (hit.to(rows.dtype) @ rows.movedim(write.axis, -2)).movedim(-2, write.axis)
-                hit = hit.any(1)
-            return torch.where(hit.view(sizes), rows, cache)
+        def written(cache: Tensor, rows: Tensor, hit: Tensor, last: Tensor | None = None) -> Tensor:
+            rows = write.at_full_rank(rows)
+            if last is not None and write.axis == 2:
+                rows = last @ rows
+            elif last is not None:
+                rows = (last @ rows.flatten(2)).view(cache.shape)
+            return torch.where(hit, rows, cache)
 
-        if (key := (write.place, write.slots, write.count)) not in self._hits:
+        if (key := (write.place, write.slots, write.count, write.axis)) not in self._hits:
             self._hits[key] = edit.emit(hits, write.place)
-        new = edit.emit(written, operand(write.cache), write.rows, self._hits[key])
+        new = edit.emit(written, operand(write.cache), write.rows, *self._hits[key])
         new = edit.strided_like(new, write.cache)
         for old in (write.cache, write.node):
             for reader in (user for user in users(old) if user > write.node):

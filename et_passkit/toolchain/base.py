@@ -132,6 +132,7 @@ class Toolchain:
 
         Each of the ``toolchains`` has lowered one of those methods, and all have as many
         delegates. The result has one binary for each, in order, which serves all the methods.
+        It goes into the file. The simulator runs each method's own.
         """
         return None
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node, map_arg
 from et_passkit.contracts.errors import one_line
 from et_passkit.engine.branches import BranchInterpreter
 from et_passkit.engine.ops import op_name, spelling
-from et_passkit.verification.quick import quick_kernel
+from et_passkit.verification.quick import Tables, quick_kernel
 
 Kernel = Callable[[Node, Any, Any], Any]
 """``kernel(node, args, kwargs)`` computes a call in PyTorch's place, or gives NotImplemented."""
@@ -48,6 +48,7 @@ class Semantics:
         taps: By user, then by operand.
         skips_observers: A called module is taken for an observer, which passes its operand on.
         left_out: Nodes that are not run, each with the earlier one that stands for it, if any.
+        tables: Keeps large dequantized weights from run to run.
     """
 
     kernels: tuple[Kernel, ...] = ()
@@ -55,6 +56,7 @@ class Semantics:
     taps: Mapping[Node, Mapping[Node, Tap]] = field(default_factory=dict)
     skips_observers: bool = False
     left_out: Mapping[Node, Node | None] = field(default_factory=dict)
+    tables: Tables | None = None
 
     def with_kernel(self, kernel: Kernel) -> Semantics:
         return replace(self, kernels=(*self.kernels, kernel))
@@ -122,7 +124,8 @@ class Evaluator(BranchInterpreter):
         args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
         if node.target is torch.ops.higher_order.while_loop:
             args = (self._counted(node, args[0]), *args[1:])
-        for kernel in (*self._semantics.kernels, quick_kernel):
+        tables = self._semantics.tables
+        for kernel in (*self._semantics.kernels, tables.kernel if tables else quick_kernel):
             if (result := kernel(node, args, kwargs)) is not NotImplemented:
                 break
         else:

@@ -5,21 +5,47 @@ Those widen a weight's codes to 64 bits, and dequantize a whole table to read on
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.engine.ops import spelling
+from et_passkit.engine.comparison import same_tensor
+from et_passkit.engine.internals import copy_on_write, pytree
+from et_passkit.engine.ops import op_name, spelling
 
 _CODES = (torch.int8, torch.uint8)
+_LARGE = 2**23  # Values. Faulting in the pages for so many takes longer than the product.
 
 
 def quick_kernel(node: Node, args: Any, kwargs: Any) -> Any:
     kernel = _KERNELS.get(spelling(node))
     return kernel(node.target, *args, **kwargs) if kernel else NotImplemented
+
+
+class Tables:
+    """The latest large weight that was dequantized. Every probe of a decoder reads its head."""
+
+    def __init__(self) -> None:
+        self._operands: Sequence[Any] = ()
+
+    def kernel(self, node: Node, args: Any, kwargs: Any) -> Any:
+        is_stored = all(source.op != "call_function" for source in node.all_input_nodes)
+        is_large = op_name(node) == "dequantize" and args[0].numel() >= _LARGE
+        if not (is_large and is_stored) or kwargs:
+            return quick_kernel(node, args, kwargs)
+        if len(args) != len(self._operands) or not all(map(_is_same, args, self._operands)):
+            result = quick_kernel(node, args, kwargs)
+            if result is NotImplemented:
+                return result
+            self._operands, self._result = pytree.tree_map_only(Tensor, copy_on_write, args), result
+        return copy_on_write(self._result)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return same_tensor(first, second) if isinstance(first, Tensor) else first == second
 
 
 def _is_symmetric(codes: Tensor, scales: Tensor, zero_points: Tensor | None) -> bool:

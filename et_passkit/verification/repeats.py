@@ -54,13 +54,14 @@ def shortcut_of(difference: Difference) -> Shortcut:
             left_out |= {e: left_out.get(s) or s for s, e in zip(starts, ends, strict=True)}
             blocks += 1
         seen.add(form)
+    needed = set(left_out.values())
     for program in (before, after):
         for node in reversed(program.graph.nodes):  # The weights' dequantizes, for one.
-            is_idle = node.users and all(user in left_out for user in node.users)
+            is_idle = (
+                node.users and node not in needed and all(user in left_out for user in node.users)
+            )
             if is_idle and node.op == "call_function" and not aliasing.written(node):
                 left_out.setdefault(node)
-    for source in set(left_out.values()) - {None}:
-        left_out.pop(source, None)  # type: ignore[arg-type]
     own = [node for node in left_out if node.graph is before.graph]
     stored = {n for node in own for n in node.all_input_nodes if before.state_name(n)}
     weights = sum(math.prod(map(example_size, shape(n))) for n in stored if is_tensor(n))

@@ -15,6 +15,7 @@ from et_passkit.verification.comparison import Comparison, Mismatch
 from et_passkit.verification.evaluator import CannotRun, EndlessLoop, NoKernel, Semantics
 from et_passkit.verification.interpreter import Trace, trace
 from et_passkit.verification.probes import Probe, Probes
+from et_passkit.verification.quick import Tables
 from et_passkit.verification.repeats import shortcut_of
 from et_passkit.verification.samples import EXAMPLE, Sample
 from et_passkit.verification.structure import structural_fault
@@ -42,7 +43,7 @@ class Verifier:
 
     def __init__(self, example: tuple[Any, ...], semantics: Semantics) -> None:
         self._example = example
-        self._semantics = semantics
+        self._semantics = replace(semantics, tables=Tables())
         self._program: Program | None = None
         self._known: dict[str, _Baseline | _Gap] = {}
 

@@ -136,6 +136,7 @@ OPTIONS = [
         kind=int,
         choices=_LEVELS,
     ),
+    Option("weight_sharing", "Store once what methods share; by default on", kind=bool),
     Option("skip_operators", "Leave these to the CPU, as in aten.add.Tensor", kind=list),
 ]
 

@@ -139,7 +139,8 @@ class Htp(Toolchain):
         return edge
 
     def compile_together(self, toolchains: Sequence[Self]) -> Sequence[bytes] | None:
-        if self.context.options.get("online_prepare"):  # Then the device compiles.
+        options = self.context.options
+        if options.get("online_prepare") or not options.get("weight_sharing", True):
             return None
         graphs = {own.method: own.graphs for own in toolchains}
         return sharing.compiled_together(graphs, self._specs)

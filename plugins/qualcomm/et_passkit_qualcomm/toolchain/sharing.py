@@ -18,6 +18,8 @@ from torch.export import ExportedProgram
 
 from et_passkit_qualcomm import patches
 
+_FIRST_THAT_SHARES = 73  # HTP's version.
+
 
 @contextmanager
 def graphs_kept(graphs: list[ExportedProgram]) -> Iterator[None]:
@@ -33,9 +35,11 @@ def graphs_kept(graphs: list[ExportedProgram]) -> Iterator[None]:
 
 def compiled_together(
     graphs: Mapping[str, Sequence[ExportedProgram]], specs: Sequence[CompileSpec]
-) -> list[bytes]:
+) -> list[bytes] | None:
     """For each position among a method's delegates, one binary with the graphs of all methods."""
     options = flatbuffer_to_option(specs[0].value)
+    if options.soc_info.htp_info.htp_arch < _FIRST_THAT_SHARES:
+        return None
     options.backend_options.htp_options.use_weight_sharing = True
     shared = [CompileSpec(specs[0].key, option_to_flatbuffer(options))]
     with QnnManagerContext(dict.fromkeys(graphs, shared)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
-from executorch.backends.arm.common.annotation_meta import ArmAnnotationInfo
 from torch.fx import Node
 
 from et_passkit.engine import (
@@ -17,6 +16,7 @@ from et_passkit.engine import (
     require,
     value,
 )
+from et_passkit_arm.passes.edge.marks import mark_quantized
 from et_passkit_arm.storage import require_static_float32
 
 
@@ -50,6 +50,5 @@ class ConvertByProduct(Rewrite[Node]):
         )
         product = edit.emit(torch.mul, edit.call_like(dequantize), one)
         # The partitioner takes only what the quantizer has marked.
-        mark = {ArmAnnotationInfo.CUSTOM_META_KEY: ArmAnnotationInfo(quantized=True)}
-        edit.annotate(product, "custom", product.meta.get("custom", {}) | mark)
+        mark_quantized(product, edit)
         edit.replace(dequantize, product)

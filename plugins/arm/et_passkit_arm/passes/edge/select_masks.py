@@ -17,6 +17,7 @@ from et_passkit.engine import (
     shape,
     value,
 )
+from et_passkit_arm.passes.edge.marks import mark_quantized
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _PASSING = MOVEMENTS | {"expand", "logical_not", "bitwise_not"}
@@ -52,6 +53,6 @@ class SelectMasks(Rewrite[Node]):
             codes = edit.constant(ops.quantize_per_tensor(floats, *scaling.arguments), sources=())
             return edit.call(ops.dequantize_per_tensor.default, codes, *scaling.arguments)
 
-        edit.replace(
-            node, edit.call(torch.ops.aten.where.self, operand(node), level(1.0), level(0.0))
-        )
+        selected = edit.call(torch.ops.aten.where.self, operand(node), level(1.0), level(0.0))
+        mark_quantized(selected, edit)
+        edit.replace(node, selected)
