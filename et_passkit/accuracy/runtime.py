@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import executorch.kernels.quantized  # noqa: F401  Registers the runtime's quantize kernels.
@@ -21,8 +22,9 @@ from executorch.runtime import Runtime
 Method = Callable[[Sequence[Any]], list[Any]]
 
 
-def loaded_program(pte: bytes) -> Any:
-    if b"llama::" in pte:  # The import registers the kernels for a decoder's cache.
+def loaded_program(pte: bytes | Path) -> Any:
+    """A file is mapped, and not read."""
+    if isinstance(pte, Path) or b"llama::" in pte:  # This registers the kernels for a cache.
         importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
     return Runtime.get().load_program(pte)
 

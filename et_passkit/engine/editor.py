@@ -117,8 +117,8 @@ class Editor:
 
     def difference(self, first: int | Node, second: int | Node) -> int | Node:
         """One size less another, fit to be an argument."""
-        if isinstance(first, int) and isinstance(second, int):
-            return first - second
+        if isinstance(second, int) and (isinstance(first, int) or not second):
+            return first - second if isinstance(first, int) else first
         return self._add(operator.sub, (first, second), {}, self._anchor)
 
     def reshape(self, node: Node, sizes: Sequence[int | Node]) -> Node:

@@ -37,7 +37,7 @@ class Generator:
 
     def __init__(self, file: Path) -> None:
         try:
-            self._program = loaded_program(file.read_bytes())
+            self._program = loaded_program(file)
         except RuntimeError as error:
             raise PasskitError(f"{file} is no program ({one_line(error)}). {_HOW}") from error
         names = self._program.method_names

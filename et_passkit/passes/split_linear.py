@@ -90,27 +90,31 @@ class SplitLinear(Rewrite[Packed]):
         features = torch.cat([part.features for part in found.parts])
         require(len(features) == len(features.unique()), "its parts overlap")
         require(len(shape(arguments(found.layer)["weight"])) == 2, "its weight is a vector")
-        self._weights(found.layer, program)
+        linear_weights(found.layer, program)
         for node in (found.layer, *(part.result for part in found.parts)):
             require(not program.is_written(node), f"{node.name} is changed in place")
 
     def replace(self, found: Packed, edit: Editor) -> None:
-        weights, built = self._weights(found.layer, edit.program), []
+        weights, built = linear_weights(found.layer, edit.program), []
         for part in found.parts:
-            rows = {
-                key: edit.constant(w[part.features], key, [arguments(found.layer)[key]])
-                for key, w in weights.items()
-            }
             sizes = [shape(part.result)[axis] for axis in inverse_permutation(part.dims)]
-            heads = edit.reshape(edit.call_like(found.layer, **rows), sizes)
+            heads = edit.reshape(with_features(found.layer, weights, part.features, edit), sizes)
             built.append(edit.strided_like(edit.permute(heads, part.dims), part.result))
         for part, new in zip(found.parts, built, strict=True):
             edit.replace(part.result, new)
 
-    @staticmethod
-    def _weights(layer: Node, program: Program) -> dict[str, torch.Tensor]:
-        given = {key: arguments(layer)[key] for key in ("weight", "bias")}
-        return {key: float_weight(node, program, key) for key, node in given.items() if node}
+
+def linear_weights(layer: Node, program: Program) -> dict[str, torch.Tensor]:
+    given = {key: arguments(layer)[key] for key in ("weight", "bias")}
+    return {key: float_weight(node, program, key) for key, node in given.items() if node}
+
+
+def with_features(
+    layer: Node, weights: dict[str, torch.Tensor], features: torch.Tensor, edit: Editor
+) -> Node:
+    """A linear layer again, for some of its outputs."""
+    rows = {k: edit.constant(w[features], k, [arguments(layer)[k]]) for k, w in weights.items()}
+    return edit.call_like(layer, **rows)
 
 
 def _reads_one(node: Node) -> bool:

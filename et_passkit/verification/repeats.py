@@ -52,7 +52,7 @@ def shortcut_of(difference: Difference) -> Shortcut:
         if form in seen and all(sides) and _are_alike(starts[0], ends[0]):
             left_out |= dict.fromkeys(itertools.chain(*sides))
             left_out |= {e: left_out.get(s) or s for s, e in zip(starts, ends, strict=True)}
-            blocks += 1
+            blocks += any(op_name(node) in _WEIGHTED for node in sides[0])
         seen.add(form)
     needed = set(left_out.values())
     for program in (before, after):

@@ -15,7 +15,10 @@ from et_passkit.engine import (
     Editor,
     Program,
     Rewrite,
+    arguments,
     is_static,
+    op_name,
+    operand,
     require,
     same_shape,
     same_size,
@@ -56,6 +59,11 @@ class Cached:
             return x.reshape(batch, -1, heads, depth).contiguous()
         return x.reshape(batch, heads, -1, depth).transpose(1, 2).contiguous()
 
+    def in_groups(self, query: Tensor) -> Tensor:
+        """The queries of a group become rows of one head, so that its keys are read once."""
+        batch, _, _, depth = query.shape
+        return self.for_kernel(query.reshape(batch, self.reads[0].heads, -1, depth))
+
     def from_kernel(self, y: Tensor) -> Tensor:
         batch, heads, _, depth = shape(self.attention.query)
         is_in_order = y.shape[2] == 1 or same_size(y.shape[1], 1)
@@ -81,6 +89,10 @@ class FuseAttention(Rewrite[Cached]):
 
     def match(self, node: Node, program: Program) -> Cached | None:
         if (attention := Attention.at(node, program)) is None:
+            values = arguments(node).get("value") or operand(node, 1)
+            is_last = op_name(node) == ATTENTION or _follows_softmax(operand(node))
+            reason = "its scores get more than a scale and a mask"
+            require(not (is_last and cache_behind(values, program)), reason)
             return None
         caches = [cache_behind(side, program) for side in (attention.keys, attention.values)]
         if None in caches:
@@ -135,10 +147,7 @@ class FuseAttention(Rewrite[Cached]):
             result, gate = _unmasked(found, edit), None
         elif position:
             start, gate = self._shared[_start_and_gate, (position, found.writes[0].slots)]
-            query = edit.emit(found.for_kernel, attention.query)
-            result = edit.call(
-                llama.custom_sdpa.default, query, *caches, start, None, 0.0, True, attention.scale
-            )
+            result = self._causal(found, caches, start, edit)
         else:
             result, gate = self._masked(found, caches, edit)
         result = edit.emit(found.from_kernel, result)
@@ -179,16 +188,25 @@ class FuseAttention(Rewrite[Cached]):
         edit.erase(write.node)
         return cache
 
+    def _causal(self, found: Cached, caches: list[Node], start: Node, edit: Editor) -> Node:
+        """One token sees all slots so far. Then its queries need no mask, and can be grouped."""
+        query, scale = found.attention.query, found.attention.scale
+        if is_causal := not same_size(shape(query)[2], 1):
+            query = edit.emit(found.for_kernel, query)
+        else:
+            groups = shape(query)[1] // found.reads[0].heads
+            query = edit.emit(found.in_groups, query)
+            start = self._once((start, groups), Editor.difference, edit, start, groups - 1)
+        operands = query, *caches, start, None, 0.0, is_causal, scale
+        return edit.call(llama.custom_sdpa.default, *operands)
+
     def _masked(self, found: Cached, caches: list[Node], edit: Editor) -> tuple[Node, Node | None]:
-        """The queries of a group are rows of one head, so that its keys are read once."""
         attention, heads, slots = found.attention, found.reads[0].heads, found.writes[0].slots
-        batch, queries, rows, depth = shape(attention.query)
+        _, queries, rows, _ = shape(attention.query)
         mask = attention.mask or Mask(edit.constant(torch.ones(slots, dtype=torch.bool), "mask"))
         key = mask, queries // heads, str(rows)
         used, bias, gate = self._once(key, _narrowed, mask, attention.query, key[1], edit)
-        query = edit.emit(
-            lambda q: found.for_kernel(q.reshape(batch, heads, -1, depth)), attention.query
-        )
+        query = edit.emit(found.in_groups, attention.query)
         caches = [edit.call(aten.slice.Tensor, cache, 1, 0, used) for cache in caches]
         operands = query, *caches, 0, bias, 0.0, False, attention.scale
         return edit.call(llama.custom_sdpa.default, *operands), gate
@@ -198,6 +216,12 @@ class FuseAttention(Rewrite[Cached]):
         if (make, key) not in self._shared:
             self._shared[make, key] = make(*arguments)
         return self._shared[make, key]
+
+
+def _follows_softmax(node: Node) -> bool:
+    while op_name(node) in ("to", "dropout", "type_as"):
+        node = operand(node)
+    return op_name(node) == "softmax"
 
 
 def _unmasked(found: Cached, edit: Editor) -> Node:

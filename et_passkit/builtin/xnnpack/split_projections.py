@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from et_passkit.engine import (
@@ -11,25 +13,23 @@ from et_passkit.engine import (
     Program,
     Rewrite,
     arguments,
-    float_weight,
-    normalize_axis,
     only_user,
     op_name,
-    operand,
     require,
     same_size,
     shape,
     users,
 )
+from et_passkit.passes.split_linear import linear_weights, with_features
 
 
 @dataclass(frozen=True)
 class Packed:
-    """``view`` is the layer itself, or a reshape of it that keeps its features."""
+    """``view`` is the layer, or a reshape that keeps its features. Each part has some of those."""
 
     layer: Node
     view: Node
-    split: Node
+    parts: dict[Node, Tensor]
 
 
 class SplitProjections(Rewrite[Packed]):
@@ -38,42 +38,41 @@ class SplitProjections(Rewrite[Packed]):
     q, k, v = linear(x, w).split(d, -1)  ->  q = linear(x, w[:d]); ...
     """
 
-    anchors = ("split",)
+    anchors = ("linear",)
     verb = "split"
 
     def match(self, node: Node, program: Program) -> Packed | None:
-        layer = view = operand(node)
-        if op_name(view) == "view" and only_user(operand(view)):
-            layer = operand(view)
-        if op_name(layer) != "linear" or not only_user(view) or len(node.all_input_nodes) > 1:
+        user = only_user(node)
+        view = user if user and op_name(user) == "view" else node
+        if not (shape(view) and shape(node) and same_size(shape(view)[-1], shape(node)[-1])):
             return None
-        is_last = normalize_axis(arguments(node)["dim"], len(shape(view))) == len(shape(view)) - 1
-        keeps_features = same_size(shape(view)[-1], shape(layer)[-1])
-        return Packed(layer, view, node) if is_last and keeps_features else None
+        rank, parts = len(shape(view)), {}
+        features = torch.arange(shape(node)[-1]).view(*[1] * (rank - 1), -1)
+        for cut in users(view):
+            is_cut = op_name(cut) in ("split", "slice") and cut.all_input_nodes == [view]
+            if not (is_cut and arguments(cut)["dim"] in (-1, rank - 1)):
+                return None
+            found = cut.target(features, *cut.args[1:], **cut.kwargs)  # type: ignore[operator]
+            if op_name(cut) == "slice":
+                parts[cut] = found.flatten()
+            else:
+                parts |= {item: found[item.args[1]].flatten() for item in users(cut)}
+        return Packed(node, view, parts) if len(parts) > 1 else None
 
     def check(self, found: Packed, program: Program) -> None:
-        args = arguments(found.layer)
-        require(len(shape(args["weight"])) == 2, "its weight is a vector")
-        require(all(shape(part)[-1] for part in users(found.split)), "a part is empty")
-        for key in ("weight", "bias"):
-            if args[key]:
-                float_weight(args[key], program, key)
+        features = torch.cat(list(found.parts.values()))
+        require(len(features) == len(features.unique()), "its parts overlap")
+        require(all(map(len, found.parts.values())), "a part is empty")
+        require(len(shape(arguments(found.layer)["weight"])) == 2, "its weight is a vector")
         require(not program.is_written(found.layer), "its result is changed in place")
+        linear_weights(found.layer, program)
 
     def replace(self, found: Packed, edit: Editor) -> None:
-        args, split, here = arguments(found.layer), found.split, edit.before(found.view)
-        stored = {k: float_weight(args[k], edit.program) for k in ("weight", "bias") if args[k]}
-        widths = [int(part.shape[-1]) for part in split.meta["val"]]
-        built = {}
-        for part in users(split):
-            index = part.args[1]
-            own = {
-                key: here.constant(whole.split(widths)[index].clone(), key, [args[key]])
-                for key, whole in stored.items()
-            }
-            built[part] = edit.before(found.layer).call_like(found.layer, **own)
+        weights, built = linear_weights(found.layer, edit.program), {}
+        for part, features in found.parts.items():
+            built[part] = with_features(found.layer, weights, features, edit)
             if found.view is not found.layer:
-                sizes = [*found.view.args[1][:-1], widths[index]]
-                built[part] = here.reshape(built[part], sizes)
+                sizes = [*list(arguments(found.view).values())[1][:-1], len(features)]
+                built[part] = edit.before(found.view).reshape(built[part], sizes)
         for part, new in built.items():
             edit.replace(part, new)
