@@ -1,8 +1,10 @@
 """What several test modules share."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 from executorch.exir import to_edge
 from torch import nn
 
-from et_passkit import PassSpec, lower
+from et_passkit import PassSpec, cli, lower
 from et_passkit.engine import Program, Rewrite, op_name
 from et_passkit.lowering.lowered import history_of
 from et_passkit.testing import Case, trained
@@ -177,3 +179,40 @@ def lower_on_example(model, inputs, target, **options):
     """`lower`, where the example is real data."""
     data = {"calibration": [inputs]} if options.get("quantizer") else {}
     return lower(model, inputs, target, **data | options)
+
+
+def tiny_decoder(kind="llama", **changes):
+    """A decoder of transformers with random weights."""
+    import transformers
+
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"tie_word_embeddings": True, "initializer_range": 0.1, "max_position_embeddings": 64}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes | changes, bos_token_id=1, eos_token_id=2
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def run_forked(*arguments, cwd=".", sites=(), succeeds=True):
+    """The command, without the ten seconds that a new interpreter takes to import ExecuTorch."""
+
+    def command():
+        os.chdir(cwd)
+        sys.path[:0], sys.argv[1:] = map(str, sites), map(str, arguments)
+        for descriptor, file in enumerate(files, 1):
+            os.dup2(file.fileno(), descriptor)
+        sys.stdout, sys.stderr = (os.fdopen(descriptor, "w") for descriptor in (1, 2))
+        cli.main()
+
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        files, process = (
+            (stdout, stderr),
+            multiprocessing.get_context("fork").Process(target=command),
+        )
+        process.start()
+        process.join()
+        printed = [file.seek(0) or file.read() for file in files]
+    assert (process.exitcode == 0) == succeeds and "Traceback" not in printed[1], printed
+    return subprocess.CompletedProcess(arguments, process.exitcode, *printed)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -20,8 +20,8 @@ from et_passkit.engine.program import Program
 from et_passkit.engine.sizes import example_size, same_shape
 
 _WEIGHTED = ("convolution", "linear", "addmm", "mm")
-# Below both, a model is quick to run whole.
-_FEWEST_WEIGHTS, _FEWEST_NODES = 2**24, 1000
+# Of the repeats. Below all three, a model is quick to run whole.
+_FEWEST_WEIGHTS, _FEWEST_RESULTS, _FEWEST_NODES = 2**24, 2**26, 1000
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,16 @@ def shortcut_of(difference: Difference) -> Shortcut:
                 left_out.setdefault(node)
     own = [node for node in left_out if node.graph is before.graph]
     stored = {n for node in own for n in node.all_input_nodes if before.state_name(n)}
-    weights = sum(math.prod(map(example_size, shape(n))) for n in stored if is_tensor(n))
-    is_worthwhile = weights >= _FEWEST_WEIGHTS or len(own) >= _FEWEST_NODES
+    is_worthwhile = (
+        _values_in(stored) >= _FEWEST_WEIGHTS
+        or _values_in(own) >= _FEWEST_RESULTS
+        or len(own) >= _FEWEST_NODES
+    )
     return Shortcut(left_out, blocks) if is_worthwhile else Shortcut()
+
+
+def _values_in(nodes: Iterable[Node]) -> int:
+    return sum(math.prod(map(example_size, shape(node))) for node in nodes if is_tensor(node))
 
 
 def _trunk(program: Program) -> tuple[list[Node], dict[Node, int]]:

@@ -1,11 +1,9 @@
 import json
-import multiprocessing
 import os
 import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -15,11 +13,11 @@ import torch
 from executorch.runtime import Runtime
 from PIL import Image
 
-from et_passkit import PasskitError, Report, cli
+from et_passkit import PasskitError, Report
 from et_passkit.cli.models import check_model, load_model
 from et_passkit.cli.scaffold import new_plugin
 from et_passkit.testing import CORPUS
-from support import SMALL, WRONG_PLUGIN, export, install_into, operators, with_path
+from support import SMALL, WRONG_PLUGIN, export, install_into, operators, run_forked, with_path
 
 pytestmark = pytest.mark.end_to_end
 COMMAND = Path(sys.executable).with_name("et-passkit")
@@ -44,29 +42,6 @@ def run(*arguments, cwd=None, sites=(), succeeds=True):
     assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
-
-
-def run_forked(*arguments, cwd=".", sites=(), succeeds=True):
-    """`run`, without the ten seconds that a new interpreter takes to import ExecuTorch."""
-
-    def command():
-        os.chdir(cwd)
-        sys.path[:0], sys.argv[1:] = map(str, sites), map(str, arguments)
-        for descriptor, file in enumerate(files, 1):
-            os.dup2(file.fileno(), descriptor)
-        sys.stdout, sys.stderr = (os.fdopen(descriptor, "w") for descriptor in (1, 2))
-        cli.main()
-
-    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        files, process = (
-            (stdout, stderr),
-            multiprocessing.get_context("fork").Process(target=command),
-        )
-        process.start()
-        process.join()
-        printed = [file.seek(0) or file.read() for file in files]
-    assert (process.exitcode == 0) == succeeds and "Traceback" not in printed[1], printed
-    return subprocess.CompletedProcess(arguments, process.exitcode, *printed)
 
 
 @pytest.fixture(scope="module")

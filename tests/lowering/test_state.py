@@ -6,7 +6,9 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import et_passkit
+from et_passkit.lowering import state
 from et_passkit.testing import Case
+from et_passkit.verification.noise import sqnr_db
 
 X = (torch.ones(4),)
 
@@ -42,9 +44,23 @@ def test_methods_share_a_buffer_under_any_name_and_no_other(quantizer):
         torch.testing.assert_close(found, models[name](*X))
 
 
-def test_shared_state_is_not_calibrated_one_method_at_a_time():
+def test_a_method_is_calibrated_and_measured_on_the_state_that_those_before_it_left():
     total = torch.zeros(4)
     models = {"add": adding(total), "read": method(lambda m, x: m.layer(m.total + x), total=total)}
-    data = {"quantizer": "int8", "calibration": dict.fromkeys(models, (X,))}
-    with pytest.raises(et_passkit.PasskitError, match=r"shares the buffer total.*dynamic preset"):
-        et_passkit.lower(models, dict.fromkeys(models, X), "xnnpack", **data)
+    data = {"quantizer": "int8", "calibration": {"add": [X] * 20, "read": [X]}}
+    edge = et_passkit.lower(models, dict.fromkeys(models, X), "xnnpack", **data)
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    assert not total.any() and edge.report.methods["read"].accuracy.sqnr_db > 30
+    for name in ["add"] * 20 + ["read"]:
+        (found,), expected = program.load_method(name).execute(X), models[name](*X)
+    assert sqnr_db(expected.detach(), found) > 30
+
+
+def test_the_check_runs_the_methods_in_one_file(monkeypatch):
+    """Alone, each method is right even where the file does not share their state."""
+    total, arranged = torch.zeros(4), state.arranged
+    models = {"add": adding(total), "read": method(lambda m, x: m.total * 9 + x, total=total)}
+    monkeypatch.setattr(state, "arranged", lambda own, _, config: arranged(own, {}, config))
+    monkeypatch.setattr(state, "_INITIALISED", "another key")
+    with pytest.raises(et_passkit.AccuracyError, match="In the method read"):
+        et_passkit.lower(models, dict.fromkeys(models, X), "xnnpack")

@@ -44,7 +44,11 @@ def test_a_chip_lists_only_what_it_has(target, presets, simulator, cost_models):
     assert found["reader"] == dict.fromkeys(
         "photographs tensors recordings text".split(), "et-passkit"
     )
-    assert found["metric"] == dict.fromkeys("top1 top5 sqnr cosine agreement".split(), "et-passkit")
+    assert (
+        list(found["metric"])
+        == "top1 top5 sqnr cosine agreement perplexity token_agreement".split()
+    )
+    assert found["loader"] == dict.fromkeys(["hf", "timm"], "et-passkit")
 
 
 @pytest.mark.main_version

@@ -83,7 +83,9 @@ def test_a_16_bit_softmax_needs_its_pass_where_rows_are_both_flat_and_peaked():
 )
 def test_a_preset_has_the_weights_that_it_names(target, preset, largest_code, least_db):
     edge, cost, unseen_db = lower(*seeded(mlp, (16, 32)), target, preset)
-    weights = [n for n in Program(compiled(edge)).find({"dequantize"}) if "axis" in arguments(n)]
+    weights = [
+        n for n in Program(compiled(edge)).find({"dequantize"}) if "channel" in str(n.target)
+    ]
     limits = {arguments(n)["quant_max"] for n in weights if arguments(n)["dtype"] == torch.int8}
     assert limits == {largest_code} - {None}
     assert cost.cpu_operators == 0

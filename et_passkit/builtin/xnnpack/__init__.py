@@ -29,6 +29,12 @@ SPLIT_PROJECTIONS = PassSpec(
     summary="Give each part of a linear layer that is split a layer of its own",
     after=["core.respell_operators", "core.remove_redundant_ops", "core.split_linear"],
 )
+HOIST_LAST_TOKEN = PassSpec(
+    "xnnpack.hoist_last_token",
+    "et_passkit.builtin.xnnpack.hoist_last_token:HoistLastToken",
+    summary="Compute the logits of a prompt's last token alone",
+    after=["core.remove_redundant_ops"],
+)
 STORE_WEIGHTS = PassSpec(
     "xnnpack.store_weights",
     "et_passkit.builtin.xnnpack.store_weights:StoreWeights",
@@ -129,7 +135,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
     softmax = replace(GUARD_SOFTMAX, after=["core.bound_masks", "core.remove_redundant_ops"])
-    return [FUSE_ATTENTION, SPLIT_PROJECTIONS, softmax]
+    return [FUSE_ATTENTION, SPLIT_PROJECTIONS, HOIST_LAST_TOKEN, softmax]
 
 
 @hookimpl
