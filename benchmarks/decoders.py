@@ -67,13 +67,13 @@ def step() -> None:
 
 
 @torch.no_grad()
-def _on_npu(target: str, first: int) -> None:
-    """Four layers in a16w8, one token at a time. Two texts calibrate, and a third is held out."""
+def _on_npu(target: str, first: int, preset: str = "a16w8") -> None:
+    """Four layers, one token at a time. Six texts calibrate, and one is held out."""
     from transformers import AutoTokenizer
 
     context, text = 32, Path(os.environ["TEXT"]).read_text()[:20_000]
     ids = AutoTokenizer.from_pretrained(SMOLLM)(text, return_tensors="pt").input_ids[0]
-    texts = torch.stack([ids[start : start + context] for start in (100, 1000, 2000)])
+    texts = torch.stack([ids[start : start + context] for start in range(2000, 0, -300)[::-1]])
     hidden = smollm().model(texts, output_hidden_states=True).hidden_states[first]
     calls = [
         (x[None, k : k + 1].clone(), torch.tensor([k])) for x in hidden for k in range(context)
@@ -81,8 +81,8 @@ def _on_npu(target: str, first: int) -> None:
     data = {"calibration": calls[:-context], "validation": calls[-context:], "min_sqnr_db": -100}
     model = Plain(smollm(slice(first, first + 4)), context, ends=False)
     with silenced():
-        edge = et_passkit.lower(model, calls[1], target, quantizer="a16w8", progress=False, **data)
-    print(f"{target}, layers {first} to {first + 3}: {edge.report.cost}", flush=True)
+        edge = et_passkit.lower(model, calls[1], target, quantizer=preset, progress=False, **data)
+    print(f"{target}, layers {first} to {first + 3} in {preset}: {edge.report.cost}", flush=True)
 
 
 def u85() -> None:
@@ -94,7 +94,8 @@ def htp() -> None:
 
 
 def htp_deep() -> None:
-    _on_npu("qualcomm:sm8650", 10)
+    for preset in ("a16w8", "w8"):
+        _on_npu("qualcomm:sm8650", 10, preset)
 
 
 def depth() -> None:

@@ -34,7 +34,7 @@ WRITES = ("index_put", "index_copy", "copy")
 HIDDEN = -1e9
 """A score that is pushed down this far has no weight beside any real one."""
 
-_REPEATS = MOVEMENTS | {"expand", "repeat", "repeat_interleave", "to"}
+_REPEATS = MOVEMENTS | {"expand", "repeat", "repeat_interleave", "to", "mT"}
 _PRODUCTS = ("matmul", "bmm")
 
 

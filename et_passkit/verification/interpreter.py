@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from et_passkit.engine.forks import weight_nodes
-from et_passkit.engine.internals import pytree
+from et_passkit.engine.internals import ASSERT_SCALAR, pytree
 from et_passkit.engine.ops import op_name, operand, value
 from et_passkit.engine.program import Program, is_real
 from et_passkit.engine.sizes import Binding, dim_order, evaluate
@@ -83,7 +83,7 @@ class Eager:
         self, program: Program, semantics: Semantics | None = None, stored: Any = None
     ) -> None:
         """``stored`` has tensors by name, to use in place of the program's."""
-        self.program, self._semantics = program, semantics or Semantics()
+        self.program, self._semantics = program, (semantics or Semantics()).with_kernel(_unasserted)
         self._state = _initial_state(program) | dict(stored or {})
         self.is_random = False
         self.changed_inputs: dict[int, torch.Tensor] = {}
@@ -101,6 +101,11 @@ class Eager:
         self.changed_inputs = {int(key): item for (kind, key), item in named if kind == "input"}
         self.changed_state = [item for (kind, _), item in named if kind == "buffer"]
         return [item for (kind, _), item in named if kind == "output"]
+
+
+def _unasserted(node: Node, args: Any, kwargs: Any) -> Any:
+    """The runtime drops these. Export derives some from a dynamic size being at least 2."""
+    return None if node.target is ASSERT_SCALAR else NotImplemented
 
 
 def _initial_state(program: Program) -> dict[str, Any]:

@@ -125,7 +125,7 @@ STEPS = [(0,), (1,), (2,), (SLOTS - 1,), (5,)]
         (Cached(by_index, counts=False), True, SCATTERED),
         (Cached(by_index, attend=written_out, counts=False), True, SCATTERED),
         (Cached(slots_first, window), True, IN_ORDER),
-        (Cached(by_slice), True, IN_ORDER),
+        (Cached(by_slice), False, STEPS),
         (Cached(slot=lambda p: p % SLOTS), True, [*IN_ORDER, (SLOTS, SLOTS + 1), (30,)]),
         (Cached(by_index, counts=False), False, [*STEPS, (-3,), (SLOTS - 1,)]),
         (Cached(slots_first), False, STEPS),

@@ -30,15 +30,18 @@ def product(first, second, third):
 
 
 FIRING = [
-    ("rotate_features", case("halves", lambda m, x: halves(m.a(x)) + 1)),
-    ("rotate_features", case("neighbours", lambda m, x: neighbours(m.a(x)) + 1)),
-    ("average_rows", case("mean", lambda m, x: m.a(x).mean(-1) + 1)),
+    ("rotate_features", case("halves", lambda m, x: halves(m.a(x).relu()) + 1.0)),
+    ("rotate_features", case("neighbours", lambda m, x: neighbours(m.a(x).relu()) + 1.0)),
+    ("average_rows", case("mean", lambda m, x: m.a(x).mean(-1) + 1.0)),
     (
         "average_rows",
-        case("norm", lambda m, x: m.n(m.a(x) + 50), n=lambda: trained(nn.LayerNorm(12))),
+        case("norm", lambda m, x: m.n(m.a(x) + 50.0), n=lambda: trained(nn.LayerNorm(12))),
     ),
     ("expand_powers", case("cube", lambda m, x: m.a(x) ** 3.0)),
-    ("infer_sizes", case("heads", lambda m, x: m.a(x).view(1, x.shape[1], 3, 4).unsqueeze(1) + 1)),
+    (
+        "infer_sizes",
+        case("heads", lambda m, x: m.a(x).view(1, x.shape[1], 3, 4).unsqueeze(1) + 1.0),
+    ),
     ("split_projections", case("chunks", lambda m, x: product(*m.a(x).chunk(3, -1)))),
     ("split_projections", case("slices", lambda m, x: (y := m.a(x))[..., :6] * y[..., 6:])),
 ]

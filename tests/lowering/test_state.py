@@ -6,7 +6,7 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import et_passkit
-from et_passkit.lowering import state
+from et_passkit.accuracy import runtime
 from et_passkit.testing import Case
 from et_passkit.verification.noise import sqnr_db
 
@@ -57,10 +57,10 @@ def test_a_method_is_calibrated_and_measured_on_the_state_that_those_before_it_l
 
 
 def test_the_check_runs_the_methods_in_one_file(monkeypatch):
-    """Alone, each method is right even where the file does not share their state."""
-    total, arranged = torch.zeros(4), state.arranged
+    """So it fails if the first method's work does not reach the second."""
+    total, load = torch.zeros(4), runtime.load
     models = {"add": adding(total), "read": method(lambda m, x: m.total * 9 + x, total=total)}
-    monkeypatch.setattr(state, "arranged", lambda own, _, config: arranged(own, {}, config))
-    monkeypatch.setattr(state, "_INITIALISED", "another key")
+    et_passkit.lower(models, dict.fromkeys(models, X), "xnnpack")
+    monkeypatch.setattr(runtime, "load", lambda pte, name, earlier: load(pte, name))
     with pytest.raises(et_passkit.AccuracyError, match="In the method read"):
         et_passkit.lower(models, dict.fromkeys(models, X), "xnnpack")

@@ -35,6 +35,14 @@ SPEED_FOLDS: dict[str, dict[str, Any]] = {
 FOR_SLOW_WEIGHTS: dict[str, dict[str, Any]] = {"core.share_weight_scales": {}}
 WIDE_PASSES = [
     PassSpec(
+        "arm.recompose_rms_norm",
+        "et_passkit_arm.passes.pre_quant.recompose_rms_norm:RecomposeRmsNorm",
+        summary="Turn a hand-written RMS norm into rms_norm, so that it is widened",
+        default=False,
+        after=["core.remove_redundant_ops", "core.expand_norms"],
+        before=["arm.wide_layer_norm", "arm.pool_reductions"],
+    ),
+    PassSpec(
         "arm.wide_layer_norm",
         "et_passkit_arm.passes.pre_quant.wide_layer_norm:WideLayerNorm",
         summary="Bring a norm's rows to one size before squaring them, for 16 bits",
