@@ -44,7 +44,7 @@ def step() -> None:
         "ours": (Plain, 1, {}),
         "ours, any length": (Plain, 4, {"dynamic_shapes": ({1: tokens}, {0: tokens})}),
     }
-    programs = {}
+    programs: dict[str, Any] = {}
     for name, (kind, count, options) in ways.items():
         inputs = torch.randn(1, count, model.config.hidden_size), torch.arange(count)
         with silenced():
@@ -78,7 +78,11 @@ def _on_npu(target: str, first: int, preset: str = "a16w8") -> None:
     calls = [
         (x[None, k : k + 1].clone(), torch.tensor([k])) for x in hidden for k in range(context)
     ]
-    data = {"calibration": calls[:-context], "validation": calls[-context:], "min_sqnr_db": -100}
+    data: Any = {
+        "calibration": calls[:-context],
+        "validation": calls[-context:],
+        "min_sqnr_db": -100,
+    }
     model = Plain(smollm(slice(first, first + 4)), context, ends=False)
     with silenced():
         edge = et_passkit.lower(model, calls[1], target, quantizer=preset, progress=False, **data)
@@ -103,16 +107,16 @@ def depth() -> None:
     for layers in (2, 8, 16, 30):
         with tempfile.TemporaryDirectory() as folder, silenced():
             smollm(slice(layers)).save_pretrained(folder)
-            started, options = time.perf_counter(), {"model_options": {"context": 256}}
+            started, options = time.perf_counter(), {"context": 256}
             et_passkit.lower(
-                f"hf:{folder}", None, "xnnpack", quantizer="dynamic-w8", **options
+                f"hf:{folder}", None, "xnnpack", quantizer="dynamic-w8", model_options=options
             ).to_executorch()
         print(f"{layers} layers: {time.perf_counter() - started:.0f} s", flush=True)
 
 
 @torch.no_grad()
 def whisper() -> None:
-    """whisper-tiny in dynamic-w8 beside the float model, on each speaker's first take of a digit."""
+    """whisper-tiny in dynamic-w8 beside the float model, on 30 spoken digits."""
     from transformers import AutoTokenizer, WhisperForConditionalGeneration
 
     name = "openai/whisper-tiny"
@@ -138,12 +142,10 @@ def whisper() -> None:
         pace = generator.pace.steps / generator.pace.step_seconds
         rows.append((words[0] == words[1], *(word in right for word in words), seconds, pace))
     same, right, float_right, seconds, pace = zip(*rows, strict=True)
-    print(
-        f"{size / 1e6:.0f} MB; {edge.report.cost}; encoder {min(seconds):.2f} s, {max(pace):.0f} tokens a second"
-    )
-    print(
-        f"Of {len(rows)}, {sum(same)} are as in float. Right: {sum(right)}, in float {sum(float_right)}"
-    )
+    print(f"{size / 1e6:.0f} MB; {edge.report.cost}")
+    print(f"The encoder takes {min(seconds):.2f} s, then {max(pace):.0f} tokens a second")
+    print(f"Of {len(rows)}, {sum(same)} are as in float")
+    print(f"Right: {sum(right)}, and in float {sum(float_right)}")
 
 
 if __name__ == "__main__":

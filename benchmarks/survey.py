@@ -146,7 +146,7 @@ def _runner(edge: Any, target: str) -> Callable[..., Any]:
     if target != "htp":
         return et_passkit.simulator(edge)
     # `simulator` would start an interpreter to shield its caller. A worker is free to crash.
-    method = runtime.load(lambda: edge.to_executorch().buffer)
+    method = runtime.load(edge.to_executorch().buffer, "forward")
     return lambda *inputs: method(pytree.tree_leaves(inputs))
 
 

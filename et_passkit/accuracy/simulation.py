@@ -53,7 +53,7 @@ class PyTorchSimulator(ProgramSimulator):
 
 @dataclass(frozen=True)
 class Carried:
-    """How a model nests its own inputs and outputs, and the first values of the ports after them."""
+    """How a model nests its own inputs and outputs, and the state in the ports after them."""
 
     in_spec: Any
     out_spec: Any

@@ -112,8 +112,8 @@ def lower(
         str,
         typer.Argument(
             help="A .pt2 from torch.export.save; or module:function or file.py:function, "
-            "which returns (model, example_inputs) and is trusted like code; or hf:NAME or timm:NAME, by a "
-            "name on Hugging Face or a folder."
+            "which returns (model, example_inputs) and is trusted like code; or hf:NAME or "
+            "timm:NAME, by a name on Hugging Face or a folder."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],

@@ -192,7 +192,8 @@ def admitting_config(base: EdgeCompileConfig, ops: Iterable[OpOverload]) -> Edge
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that shares memory until either side is written."""
     # Storage that was loaded or mapped has no allocator, and torch crashes when it must copy it.
-    has_allocator = tensor.layout == torch.strided and tensor.untyped_storage().resizable()
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    has_allocator = is_plain and tensor.untyped_storage().resizable()
     twin = torch._lazy_clone(tensor.detach()) if has_allocator else tensor.detach().clone()
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(twin, tensor.requires_grad)

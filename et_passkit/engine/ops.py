@@ -84,7 +84,8 @@ def _target_name(target: Any) -> str:
 
 def spelling(node: Node) -> str:
     """The operator as this graph spells it, such as "conv2d", for messages."""
-    op = internals.aten_op(node.target) if node.op == "call_function" else None
+    wraps = op_name(node).startswith("auto_functionalized")  # A custom operator that writes.
+    op = internals.aten_op(node.args[0] if wraps else node.target)
     return op.overloadpacket.__name__ if op else op_name(node)
 
 

@@ -27,7 +27,9 @@ class Encoder(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.encoder = model.model.encoder
-        self.readers = nn.ModuleList(layer.encoder_attn for layer in model.model.decoder.layers)
+        self.readers: Any = nn.ModuleList(
+            layer.encoder_attn for layer in model.model.decoder.layers
+        )
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         heard = self.encoder(features).last_hidden_state

@@ -117,12 +117,12 @@ def _snapshots(lowered: Lowered, method: Method) -> Snapshots:
     """Each starts from what the earlier methods leave in shared buffers, at that same stage."""
     unit, validates = history_of(lowered).unit, bool(method.validation)
     state = order.state_before(method, unit, lambda own: own.program, validates)
-    late = (method.unfolded, Program(method.program), *method.around_edge_passes)
-    unfolded, compiled, *around = (own and order.starting_from(own, state) for own in late)
     return Snapshots(
         order.primed(method, unit, lambda own: own.model, validates).source,
         order.primed(method, unit, lambda own: own.rewritten, validates).source,
-        *(unfolded, compiled.source, around),
+        method.unfolded and order.starting_from(method.unfolded, state),
+        order.starting_from(Program(method.program), state).source,
+        [order.starting_from(program, state) for program in method.around_edge_passes],
         partial(simulator_of, lowered, method.name, validates=validates),
     )
 

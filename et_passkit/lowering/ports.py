@@ -63,7 +63,9 @@ def _lifted(method: Method, names: Sequence[str], unit: Unit) -> Method:
     spec, first = method.model.call_spec, list(example.args[inputs:])
     return replace(
         method,
-        **dict.fromkeys(("model", "rewritten", "program"), model),
+        model=model,
+        rewritten=model,
+        program=model,
         example=example,
         dynamic_shapes=None,
         calibration=played(method.calibration),

@@ -8,6 +8,7 @@ extras.pt         what the program's format loses: annotations, and the passes' 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import pickle
 import platform
@@ -26,11 +27,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from et_passkit.contracts.errors import PasskitError, one_line
-from et_passkit.contracts.spec import Scope, Stage
+from et_passkit.contracts.spec import Scope, Stage, resolve
 from et_passkit.engine import forks, internals
 from et_passkit.engine.annotations import annotations_of
 from et_passkit.engine.program import Program
 from et_passkit.engine.values import dynamic_shapes_of
+from et_passkit.planning.catalog import catalog
 from et_passkit.planning.schedule import Schedule
 from et_passkit.reporting.files import staged
 from et_passkit.reporting.formats import Format
@@ -138,6 +140,7 @@ class Reproducer:
             )
             raise PasskitError(f"{folder} is no reproducer: it has no {_MANIFEST}. {advice}.")
         manifest = _FORMAT.load((folder / _MANIFEST).read_bytes(), Manifest)
+        _define_operators(manifest)
         try:
             load = internals.load_edge if manifest.dialect == "edge" else torch.export.load
             program = load(folder / "program.pt2")
@@ -165,6 +168,15 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         name = _RENAMED.get((module, name), name)
         return super().find_class("et_passkit" if module in _MOVED else module, name)
+
+
+def _define_operators(manifest: Manifest) -> None:
+    """The program may have operators that only the module of an earlier pass defines."""
+    with contextlib.suppress(PasskitError, ImportError):  # The replay will say what is missing.
+        earlier = itertools.takewhile(manifest.pass_name.__ne__, manifest.plan)
+        installed = {step.name: step for step in catalog(manifest.target).steps}
+        for name in filter(installed.__contains__, earlier):
+            resolve(installed[name].spec.factory)
 
 
 def _export(captured: Program, inputs: Sequence[Any]) -> ExportedProgram:

@@ -1,4 +1,4 @@
-"""Each spelling of a cache gets the runtime's two kernels, and keeps its meaning at any position."""
+"""Each spelling of a cache gets the runtime's two kernels, and stays right at any position."""
 
 import copy
 

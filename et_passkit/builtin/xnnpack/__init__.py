@@ -39,8 +39,7 @@ STORE_WEIGHTS = PassSpec(
     "xnnpack.store_weights",
     "et_passkit.builtin.xnnpack.store_weights:StoreWeights",
     summary="Store in float the weights of a model that torchao has quantized alone",
-    after=[FUSE_EMBEDDING.name],
-    scopes=["program"],
+    takes_quantized=True,
 )
 GUARD_SOFTMAX = PassSpec(
     "xnnpack.guard_softmax",
@@ -135,13 +134,13 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
     softmax = replace(GUARD_SOFTMAX, after=["core.bound_masks", "core.remove_redundant_ops"])
-    return [FUSE_ATTENTION, SPLIT_PROJECTIONS, HOIST_LAST_TOKEN, softmax]
+    return [FUSE_ATTENTION, STORE_WEIGHTS, SPLIT_PROJECTIONS, HOIST_LAST_TOKEN, softmax]
 
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
     return [
-        *(FUSE_EMBEDDING, STORE_WEIGHTS, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES, *FOR_FLOATS),
+        *(FUSE_EMBEDDING, GUARD_SOFTMAX, SPLIT_DYNAMIC_SCALES, *FOR_FLOATS),
         *(GUARD_MOVEMENTS, SPLIT_DEQUANTIZE, GUARD_COPIES),
     ]
 

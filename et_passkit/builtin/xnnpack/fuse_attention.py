@@ -285,4 +285,5 @@ def _narrowed(mask: Mask, query: Node, groups: int, edit: Editor) -> tuple[Node,
 
     whole, count = edit.emit(in_use, mask.node)
     used = edit.number(count, 1, slots)
-    return used, *edit.emit(for_groups, edit.call(aten.slice.Tensor, whole, 1, 0, used), query)
+    bias, gate = edit.emit(for_groups, edit.call(aten.slice.Tensor, whole, 1, 0, used), query)
+    return used, bias, gate

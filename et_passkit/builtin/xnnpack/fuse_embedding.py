@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -69,7 +70,8 @@ class FuseEmbedding(Rewrite[Lookup]):
         least, most = limits.min, limits.max
         if (table["quant_min"], table["quant_max"], width % 2) == (-8, 7, 0):
             fused, least, most = _OPS.embedding_4bit, -8, 7
-            nibbles = (edit.program.constant(codes) - least).byte()
+            stored: Any = edit.program.constant(codes)
+            nibbles = (stored - least).byte()
             codes = edit.constant(nibbles[:, ::2] * 16 + nibbles[:, 1::2], "codes", sources=())
         operands = codes, in_float(found.scales), in_float(found.zero_points), least, most
         edit.replace(found.node, edit.call(fused.default, *operands, operand(found.node, 1)))

@@ -44,9 +44,9 @@ def custom_sdpa(
         key, value = key.narrow(1, 0, end), value.narrow(1, 0, end)
     if is_causal:
         attn_mask = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(start_pos)
-    heads = (x.transpose(1, 2) for x in (query, key, value))
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     result = functional.scaled_dot_product_attention(
-        *heads, attn_mask=attn_mask, dropout_p=drpout_p, scale=scale, enable_gqa=True
+        query, key, value, attn_mask, dropout_p=drpout_p, scale=scale, enable_gqa=True
     )
     return result.transpose(1, 2).contiguous()
 

@@ -19,8 +19,8 @@ class StoreWeights(Rewrite[Node]):
     verb = "stored"
 
     def match(self, node: Node, program: Program) -> Node | None:
-        layers = [user for user in users(node) if op_name(user) != "embedding"]
-        takes_floats = any("dequantize" not in op_name(operand(layer)) for layer in layers)
+        layers = (user for user in users(node) if op_name(user) in ("linear", "convolution"))
+        takes_floats = any(op_name(operand(layer)) != _DEQUANTIZE for layer in layers)
         return node if takes_floats and program.is_constant(node) else None
 
     def check(self, node: Node, program: Program) -> None:
