@@ -122,12 +122,9 @@ class Calibration:
         batches, exact = self.batches(count), rounding_only_at(program, ())
         return Abreast(program, batches, exact, self._floats), Abreast(program, batches)
 
-    def weights(self, program: Program, in_groups: bool = False) -> list[Weight]:
-        """Those of a quantized graph that have a scale for each channel, and one reader.
-
-        With ``in_groups``, also those with a scale for each group of a channel's weights.
-        """
-        return list(weights_of(program, self._floats, in_groups))
+    def weights(self, program: Program) -> list[Weight]:
+        """Those of a quantized graph with one reader, and a scale for each channel or group."""
+        return list(weights_of(program, self._floats))
 
     def is_settled(self, weight: Weight) -> bool:
         """Whether an earlier method has rounded this weight, so that it will get the same codes."""

@@ -109,9 +109,7 @@ class Weight:
         return self.program.stored(arguments(quantize)["scales"])
 
 
-def weights_of(
-    program: Program, floats: Mapping[str, Tensor] | None = None, in_groups: bool = False
-) -> Iterator[Weight]:
+def weights_of(program: Program, floats: Mapping[str, Tensor] | None = None) -> Iterator[Weight]:
     """Those that can be rounded anew. ``floats`` has the first values of changed ones."""
     for layer in program.find({"linear", "convolution"}):
         args = arguments(layer)
