@@ -70,7 +70,7 @@ class Calibrator:
         best = self._best(observed) if has_remedies else self._plain(self.schedule, observed)
         if settled := self.conditions.settled:
             values.fill_missing(best.program)
-            settled.settle(weights_of(best.program, best.floats, in_groups=True))
+            settled.settle(weights_of(best.program, best.floats))
         first = tensors_of(Program(source))
         state = {name: first[name] for name in first.keys() & best.program.mutated}
         unfolded = with_tensors(best.program, best.floats | state)

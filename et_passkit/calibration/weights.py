@@ -29,7 +29,8 @@ class Rounded:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """The stored weight of one linear layer or convolution, with a scale for each output channel.
+    """The stored weight of one linear layer or convolution, with a scale for each output channel,
+    or for each group of its weights. Then ``steps`` has a row for each channel.
 
     Attributes:
         quantize: The node that rounds it.
@@ -76,9 +77,8 @@ class Weight:
     def code_range(self) -> tuple[int, int]:
         """Groups have steps that make use of the one more negative code."""
         is_grouped = self.steps.dim() > 1
-        return arguments(self.quantize)[
-            "quant_min"
-        ] if is_grouped else -self.largest_code, self.largest_code
+        least = arguments(self.quantize)["quant_min"] if is_grouped else -self.largest_code
+        return least, self.largest_code
 
     def steps_for(self, levels: int) -> Tensor:
         """Those with which no code is larger than ``levels``."""
@@ -117,12 +117,7 @@ def weights_of(program: Program, floats: Mapping[str, Tensor] | None = None) -> 
         if is_transposed or program.in_branch(layer):
             continue
         weight, bias = (_own_quantize(args[key], program) for key in ("weight", "bias"))
-        is_wanted = weight and (in_groups or "axis" in arguments(weight))
-        if (
-            weight
-            and is_wanted
-            and (bias or args["bias"] is None or not is_dequantize(args["bias"]))
-        ):
+        if weight and (bias or args["bias"] is None or not is_dequantize(args["bias"])):
             stored = operand(weight)
             values = (floats or {}).get(str(stored.target), program.stored(stored))
             yield Weight(program, layer, weight, values.detach(), bias)

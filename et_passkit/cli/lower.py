@@ -11,7 +11,14 @@ import et_passkit
 from et_passkit import AccuracyError, Observer, PasskitError, Plan, Report
 from et_passkit.api.plan import loaded_of, stock_of, targets_of
 from et_passkit.api.saving import plan_text
-from et_passkit.cli.models import check_model, files_read, has_loader, load_model, model_file
+from et_passkit.cli.models import (
+    check_model,
+    files_read,
+    has_loader,
+    load_model,
+    model_file,
+    weight_files,
+)
 from et_passkit.cli.outputs import Outputs, write
 from et_passkit.cli.terminal import Say, working
 from et_passkit.contracts.errors import warn
@@ -135,6 +142,7 @@ class Command:
         files = {o.name for o in options_of(catalog.target).values() if o.kind is Path}
         board = [Path(path) for name, path in plan.context.options.items() if name in files]
         kept = [model_file(self.model), *data, *board, self.settings["reproducers"]]
+        kept += weight_files(self.model)
         self.outputs.check(kept + [self.plan_file] * (self.plan_file != self.outputs.plan))
         return plan
 

@@ -30,6 +30,13 @@ def has_loader(argument: str, parts: Parts) -> bool:
     return bool(colon) and canonical(prefix) in parts.offers["loader"] and not is_own
 
 
+def weight_files(argument: str) -> list[Path]:
+    """In a loader's folder, those that native code reads, unseen by `files_read`."""
+    folder = Path(argument.partition(":")[2].strip() or os.devnull).expanduser()
+    files = folder.iterdir() if folder.is_dir() else ()
+    return [f for f in files if f.suffix.lower() in _CHECKPOINTS or f.name == "tokenizer.json"]
+
+
 def check_model(argument: str) -> None:
     """Reject what is plainly wrong, before the seconds that importing torch takes."""
     if _is_function(argument):

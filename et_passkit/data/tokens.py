@@ -14,7 +14,7 @@ from et_passkit.contracts.errors import PasskitError
 from et_passkit.data.calls import Call, spread
 from et_passkit.data.labels import NO_LABEL, Labels
 from et_passkit.data.samples import Samples
-from et_passkit.engine import Program, is_static, is_tensor, shape, value
+from et_passkit.engine import Program, is_static, is_tensor, same_size, shape, value
 from et_passkit.engine.internals import pytree
 from et_passkit.engine.values import limits_of
 from et_passkit.passes.caches import cache_writes
@@ -42,10 +42,8 @@ def as_stream(
     text: str, tokenizer: Any, exported: ExportedProgram, count: int, purpose: str
 ) -> Samples:
     """Pieces of the text at even steps, each from position 0. The labels are the next tokens."""
-    program, (examples, tree) = (
-        Program(exported),
-        pytree.tree_flatten(Call(*exported.example_inputs)),
-    )
+    program = Program(exported)
+    examples, tree = pytree.tree_flatten(Call(*exported.example_inputs))
     tokens, positions = map(shape, program.user_inputs())
     context = min(write.slots for write in cache_writes(program))
     least, most = limits_of(tokens[1], program)
@@ -59,9 +57,8 @@ def as_stream(
         raise PasskitError(f"it has {len(ids)} tokens, too few for one call. Give more text.")
     whole = [piece for piece in pieces if len(piece) == length] or pieces
     pieces = spread(whole, max(count // length, 1))
-    only_last = len(shape(program.user_outputs()[0])) == 2 or is_static(tokens[1]) != is_static(
-        shape(program.user_outputs()[0])[1]
-    )
+    logits = shape(program.user_outputs()[0])
+    only_last = len(logits) == 2 or not same_size(logits[1], tokens[1])
     batches, labels = Samples(), []
     for call, following in played(pieces, most, purpose, least):
         own, places = call.args

@@ -110,6 +110,17 @@ def test_a_wrong_name_or_option_is_refused(chat, name, options, message):
         et_passkit.lower(name.format(chat[0]), None, "xnnpack", model_options=options)
 
 
+def test_the_output_does_not_replace_the_weights(chat):
+    arguments = "hf:.", "-t", "xnnpack", "-o", "model.safetensors"
+    assert "overwritten" in run_forked("lower", *arguments, cwd=chat[0], succeeds=False).stderr
+
+
+@pytest.mark.parametrize("position", [-1, 24])
+def test_a_position_outside_the_cache_is_an_error(chat, position):
+    with pytest.raises(RuntimeError, match="failed"):
+        Generator(chat[0] / "a.pte").logits([5], position)
+
+
 def test_a_model_s_own_code_is_never_run(tmp_path):
     mapping = '{"AutoConfig": "own.Config", "AutoModel": "own.Model"}'
     (tmp_path / "config.json").write_text(f'{{"model_type": "own", "auto_map": {mapping}}}')

@@ -115,6 +115,7 @@ def test_on_the_u85_the_cache_is_ports_and_the_layer_is_whole():
     data = calls(0, 8, tokens=hidden)
     edge = et_passkit.lower(step, data[0], U85, quantizer="a16w8", calibration=data)
     assert edge.report.cost.delegates == 1
+    assert "arm.wide_layer_norm" in [record.name for record in edge.report.passes if record.changed]
     assert ["int64" in remark.text for remark in edge.report.on_cpu] == [True]
     assert [port.fed_by for port in edge.report.io.inputs] == [None, None, 1, 2]
     with et_passkit.simulator(edge) as run:

@@ -235,15 +235,15 @@ def _unmasked(found: Cached, edit: Editor) -> Node:
 
 
 def _indices(write: CacheWrite, edit: Editor) -> Node:
-    """With negative ones counted from the end. One beyond the cache stays an error."""
+    """Looked up, so that a wrong one stays an error. The kernel would write outside the cache."""
     indices = edit.emit(
         lambda place, rows: write.indices(place, write.at_full_rank(rows).shape[write.axis]),
         *(write.place, write.rows),
     )
+    slots = torch.arange(write.slots)
     if write.wraps:
-        slots = torch.arange(write.slots)
         return edit.emit(lambda own: slots[own], indices)
-    return edit.emit(lambda own: own.long(), indices)
+    return edit.emit(lambda own: slots.index_select(0, own.long()), indices)
 
 
 def _indices_for_each(write: CacheWrite, rows: Node, edit: Editor) -> Node:

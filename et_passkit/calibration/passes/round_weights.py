@@ -24,12 +24,12 @@ class RoundWeights(CalibratedPass[Gram | None]):
     def match(self, program: Program, calibration: Calibration) -> dict[Node, Gram | None]:
         return grams_for(
             weight
-            for weight in calibration.weights(program, in_groups=True)
+            for weight in calibration.weights(program)
             if not calibration.is_settled(weight)
             if calibration.preset_of(weight.layer) != INT8 or calibration.levels_of(weight)
         )
 
     def run(self, draft: Draft, seen: Mapping[Node, Gram | None], calibration: Calibration) -> None:
-        for weight in (w for w in calibration.weights(draft.program, True) if w.layer in seen):
+        for weight in (w for w in calibration.weights(draft.program) if w.layer in seen):
             weight.set_rounded(Rounder(seen[weight.layer]).round(weight, weight.steps))
             draft.rewrites += 1
