@@ -31,7 +31,10 @@ def load(source: Source, request: Request) -> Loaded | None:
     catalog, (prefix, colon, name) = request.targets[0].catalog, source.model.partition(":")
     if not (colon and name.strip()):
         known = " or ".join(f"{loader}:NAME" for loader in catalog.parts.offers["loader"])
-        raise PasskitError(f"The model is the text {source.model!r}. Give a module, or {known}.")
+        raise PasskitError(
+            f"The model is the text {source.model!r}. Give a torch.nn.Module or an "
+            f"ExportedProgram, or a name as {known}."
+        )
     if source.inputs is not None or source.dynamic_shapes is not None:
         raise PasskitError(f"{source.model} brings its own inputs and shapes. Give None for those.")
     name = str(Path(name.strip()).expanduser()) if name.strip().startswith("~") else name

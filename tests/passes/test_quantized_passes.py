@@ -53,6 +53,15 @@ def attention(m, x, **how):
     return m.b(functional.scaled_dot_product_attention(q, k, v, **how).transpose(1, 2).flatten(2))
 
 
+def cached_attention(m, x):
+    q, k, v = (y.unflatten(2, (2, 8)).transpose(1, 2) for y in m.a(x).chunk(3, 2))
+    positions = torch.arange(16)
+    m.keys[:, :, positions], m.values[:, :, positions] = k, v
+    mask = torch.arange(24) <= positions[:, None]
+    y = functional.scaled_dot_product_attention(q, m.keys, m.values, mask)
+    return m.b(y.transpose(1, 2).flatten(2))
+
+
 def to_depth(x, order=(1, 3, 5), columns=2):
     n, c, h, w = x.shape
     blocks = x.view(n, c, h // 2, 2, w // columns, columns).permute(0, *order, 2, 4)
@@ -98,6 +107,8 @@ def tiny_weights():
 
 MLP = {"a": linear(16, 16), "b": linear(16, 16)}
 ATTENTION = {"a": linear(16, 48), "b": linear(16, 16)}
+GATED = {"a": linear(16, 32), "b": linear(16, 16)}
+CACHES = dict.fromkeys(("keys", "values"), lambda: torch.zeros(1, 2, 24, 8))
 NORM = chain(conv(3, 8, 3), lambda: trained(nn.BatchNorm2d(8)), nn.ReLU)
 CASES = [
     ("core.remove_redundant_ops", U55, between(lambda y: y.clone().relu())),
@@ -175,6 +186,12 @@ CASES = [
     ),
     ("core.functionalize_views", U55, between(with_one_channel_halved)),
     ("xnnpack.guard_softmax", "xnnpack", between(lambda y: y.softmax(-1))),
+    (
+        "xnnpack.split_projections",
+        "xnnpack",
+        case(lambda m, x: m.b(torch.mul(*m.a(x).chunk(2, -1))), TOKENS, **GATED),
+    ),
+    ("xnnpack.fuse_attention", "xnnpack", case(cached_attention, TOKENS, **ATTENTION, **CACHES)),
     ("core.slice_padding", HTP, between(lambda y: functional.pad(y, (1, 2, 1, 2), "replicate"))),
     ("core.split_pools", U55, between(lambda y: functional.avg_pool2d(y, 4))),
     ("core.split_resizes", U55, between(lambda y: functional.interpolate(y, None, 2, "bilinear"))),
@@ -274,11 +291,29 @@ def test_an_unrolled_layer_at_most_doubles_the_noise_of_arms_own():
     assert len(assert_quantizes_like_stock(plan, *model.build(), limit_db=3)) == 4
 
 
+def test_a_head_on_the_last_token_costs_at_most_one_decibel():
+    """It fires only on a dynamic length, so both forms go through ``lower``."""
+    name = "xnnpack.hoist_last_token"
+    model, inputs = case(lambda m, x: m.b(m.a(x).relu())[:, -1], TOKENS, **MLP).build()
+    batches = [(x,) for x in torch.randn(12, *TOKENS, generator=torch.Generator().manual_seed(0))]
+    options = {"quantizer": "int8", "calibration": batches[:8], "validation": batches[8:]}
+    options["dynamic_shapes"] = ({1: torch.export.Dim("tokens", min=2, max=16)},)
+    stock, ours = (
+        et_passkit.lower(model, inputs, "xnnpack", only=only, **options).report
+        for only in ([], [name])
+    )
+    assert name in [record.name for record in ours.passes if record.changed]
+    assert ours.cost.sqnr_db >= stock.cost.sqnr_db - 1
+
+
 def test_no_default_pass_is_left_out():
     plans = map(et_passkit.plan, (U55, U85, "arm:ethos-u65-256", HTP, "samsung", "xnnpack"))
     default = {step.name for plan in plans for step in plan.steps if step.stage == "pre_quant"}
     apart = {*OUT_OF_FLOAT, "core.unroll_recurrent", "core.share_weight_scales"}
+    apart.add("xnnpack.hoist_last_token")
     apart.add("core.fold_pixel_scaling")  # It takes bytes; see test_cameras.py.
+    # Stock lowers neither a cache on an NPU nor torchao's weight-only model; see test_decoders.py.
+    apart |= {"core.cache_as_ports", "xnnpack.store_weights"}
     assert default == {name for name, *_ in CASES} | apart
 
 
