@@ -65,10 +65,7 @@ def taking_bytes(method: Method, options: Mapping[str, Any]) -> Method:
     (example,) = in_bytes([method.example])
     model = _with_prelude(method, position, normalised, example)
     return replace(
-        method,
-        model=model,
-        rewritten=model,
-        program=model,
+        method.with_model(model),
         example=example,
         dynamic_shapes=None,
         calibration=on_disk(in_bytes(method.calibration, "Calibration")),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -75,6 +74,6 @@ def with_primed_state(unit: Unit) -> Unit:
 
     def prime(method: Method, _: Any) -> Method:
         model = primed(method, unit, lambda own: own.model, validates=False).source
-        return replace(method, model=model, rewritten=model, program=model)
+        return method.with_model(model)
 
     return unit.each(prime, unit.methods)

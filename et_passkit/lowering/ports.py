@@ -62,10 +62,7 @@ def _lifted(method: Method, names: Sequence[str], unit: Unit) -> Method:
         validation = played(validation, order.primed(method, unit, lambda m: m.model, True))
     spec, first = method.model.call_spec, list(example.args[inputs:])
     return replace(
-        method,
-        model=model,
-        rewritten=model,
-        program=model,
+        method.with_model(model),
         example=example,
         dynamic_shapes=None,
         calibration=played(method.calibration),

@@ -75,6 +75,10 @@ class Method:
     def of(cls, name: str, model: ExportedProgram, example: Call, **data: Any) -> Method:
         return cls(name, model, model, model, example, **data)
 
+    def with_model(self, model: ExportedProgram) -> Method:
+        """Before any pass has run, so that every stage is that model."""
+        return replace(self, model=model, rewritten=model, program=model)
+
     @property
     def inputs(self) -> list[Any] | None:
         """The flat example. None stands for the program's own."""
