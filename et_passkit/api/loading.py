@@ -58,7 +58,7 @@ def with_loaded(
         loaded.calibration
         and source.calibration is None
         and not saved.calibration
-        and _learns(request)
+        and _quantizes(request)
     ):
         source = replace(source, calibration=loaded.calibration())
         note = "calibration: none was given, so the model's own output stands in for it."
@@ -73,8 +73,6 @@ def reader_defaults(loaded: Loaded | None, given: Mapping[str, Any]) -> dict[str
     return {key: item for key, item in own.items() if key not in replaced}
 
 
-def _learns(request: Request) -> bool:
-    if not isinstance(request.quantizer, str):
-        return request.quantizer is not None
-    name, presets = canonical(request.quantizer), request.targets[0].catalog.parts.presets
-    return name != FLOAT and (name not in presets or presets[name].gains_from_data)
+def _quantizes(request: Request) -> bool:
+    quantizer = request.quantizer
+    return canonical(quantizer) != FLOAT if isinstance(quantizer, str) else quantizer is not None

@@ -6,7 +6,7 @@ the calibration data, where rounding to the nearest level minimises that of the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,41 +24,44 @@ _BLOCK = 128  # Columns whose errors are passed on in one product.
 _DAMPING = 0.01  # As a share of the mean input power, where there are many rows for each input.
 
 
-def grams_for(weights: Iterable[Weight]) -> dict[Node, Gram | None]:
-    """By layer. Beyond the limits of memory there is none."""
-    found, room = dict[Node, Gram | None](), _MOST_MOMENTS
+def fitting(weights: Iterable[Weight]) -> Iterator[tuple[Weight, bool]]:
+    """Each, and whether the limits of memory leave room for its Gram matrix."""
+    room = _MOST_MOMENTS
     for weight in weights:
         size = weight.values[0].numel()
-        fits = size <= _MOST_INPUTS and size**2 <= room
-        found[weight.layer], room = (Gram(), room - size**2) if fits else (None, room)
-    return found
+        yield weight, (fits := size <= _MOST_INPUTS and size**2 <= room)
+        room -= size**2 * fits
+
+
+def grams_for(weights: Iterable[Weight]) -> dict[Node, Gram | None]:
+    """By layer."""
+    return {weight.layer: Gram() if fits else None for weight, fits in fitting(weights)}
 
 
 class Rounder:
-    """For one layer. It uses up the Gram matrix, and without one compensates nothing."""
+    """For a layer with a step for each channel.
+
+    It uses up the Gram matrix, and without one compensates nothing.
+    """
 
     def __init__(self, gram: Gram | None) -> None:
         self._factor = None
         if gram and gram.matrix is not None:
-            self._factor, gram.matrix = _factor(gram.matrix, gram.rows), None
+            self._factor, gram.matrix = inverse_factor(gram.matrix, gram.rows), None
 
     def round(self, weight: Weight, steps: Tensor, nearest: Nearest | None = None) -> Rounded:
         """``nearest`` is for codes that must lie in some set. By default, any in range will do."""
         values, limits = weight.values.float(), weight.code_range
         nearest = nearest or (lambda exact, column: exact.round().clamp(*limits))
-        exact = (values.reshape(*steps.shape, -1) / steps[..., None]).flatten(1)
+        exact = values.flatten(1) / steps[:, None]
         if (factor := self._factor) is None:
             codes = nearest(exact, slice(None))
-        elif steps.dim() == 1:
-            codes = _compensated(exact.unflatten(0, (len(factor), -1)), factor, nearest)
-        else:  # An error is passed on to groups with other steps, so it is kept as a value.
-            own = steps.T.repeat_interleave(exact.shape[1] // steps.shape[1], 0)
-            found = _compensated(values[None], factor, lambda x, k: nearest(x / own[k], k) * own[k])
-            codes = (found[0] / own.T).round()
+        else:
+            codes = compensated(exact.unflatten(0, (len(factor), -1)), factor, nearest)
         return Rounded(codes.reshape(values.shape).to(torch.int16), steps)
 
 
-def _factor(moments: Tensor, rows: int) -> Tensor | None:
+def inverse_factor(moments: Tensor, rows: int) -> Tensor | None:
     """The upper Cholesky factor of the inverse. Few rows are damped more, against overfitting."""
     size = moments.shape[-1]
     power = moments.diagonal(dim1=-2, dim2=-1)
@@ -70,7 +73,7 @@ def _factor(moments: Tensor, rows: int) -> Tensor | None:
     return torch.linalg.solve_triangular(lower.flip(-2, -1), torch.eye(size), upper=True)
 
 
-def _compensated(exact: Tensor, factor: Tensor, nearest: Nearest) -> Tensor:
+def compensated(exact: Tensor, factor: Tensor, nearest: Nearest) -> Tensor:
     """``exact`` is (groups, outputs, inputs)."""
     columns = exact.mT.clone(memory_format=torch.contiguous_format)
     for start in range(0, columns.shape[1], _BLOCK):

@@ -31,9 +31,7 @@ class Settled:
             if earlier:
                 weight.set_rounded(earlier)
             else:
-                steps = weight.steps
-                codes = (weight.rounded.reshape(*steps.shape, -1) / steps[..., None]).round()
-                rounded = Rounded(codes.view(weight.values.shape).to(torch.int16), steps)
+                rounded = Rounded.of(weight.rounded, weight.steps)
                 self._known.setdefault(_kind(weight), []).append((weight.values, rounded))
 
 

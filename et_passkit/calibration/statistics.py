@@ -98,8 +98,13 @@ class Gram(Statistic):
         if (rows := _rows(node, operands)) is not None:
             if self.matrix is None:
                 self.matrix = rows.new_zeros(len(rows), *[rows.shape[-1]] * 2)
+            rows = self.weighed(rows)
             self.matrix.baddbmm_(rows.mT, rows)
             self.rows += rows.shape[1]
+
+    def weighed(self, rows: Tensor) -> Tensor:
+        """Override it to let some rows count for more than others."""
+        return rows
 
 
 @dataclass

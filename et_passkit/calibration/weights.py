@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -20,6 +21,12 @@ class Rounded:
 
     codes: Tensor
     steps: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, steps: Tensor) -> Rounded:
+        """For values that are multiples of their steps."""
+        codes = (values.reshape(*steps.shape, -1) / steps[..., None]).round()
+        return cls(codes.view(values.shape).to(torch.int16), steps)
 
     @property
     def values(self) -> Tensor:
@@ -74,10 +81,13 @@ class Weight:
         return min(args["quant_max"], -args["quant_min"])
 
     @property
+    def is_grouped(self) -> bool:
+        return self.steps.dim() > 1
+
+    @property
     def code_range(self) -> tuple[int, int]:
         """Groups have steps that make use of the one more negative code."""
-        is_grouped = self.steps.dim() > 1
-        least = arguments(self.quantize)["quant_min"] if is_grouped else -self.largest_code
+        least = arguments(self.quantize)["quant_min"] if self.is_grouped else -self.largest_code
         return least, self.largest_code
 
     def steps_for(self, levels: int) -> Tensor:

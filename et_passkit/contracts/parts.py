@@ -54,7 +54,6 @@ class Preset:
         quantizer: ``quantizer(context, is_wanted)`` gives a PT2E quantizer that annotates the
             nodes for which ``is_wanted(node)`` holds. Without it, the `Toolchain` is asked.
         targets: As for a `Part`.
-        gains_from_data: False if calibration data gain too little for a loader to make some.
     """
 
     kind: ClassVar[Kind] = "preset"
@@ -67,7 +66,6 @@ class Preset:
     quantizes: bool = True
     quantizer: Lazy | None = None
     targets: Sequence[str] = ()
-    gains_from_data: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", canonical(self.name))

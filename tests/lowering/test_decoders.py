@@ -10,7 +10,7 @@ import et_passkit
 from benchmarks.decoder_models import Plain
 from et_passkit.testing import assert_pass
 from et_passkit.verification.noise import sqnr_db
-from support import HTP, U85, needs_qnn, tiny_decoder
+from support import HTP, U85, Case, needs_qnn, tiny_decoder
 
 TOKENS = torch.randint(128, (1, 16), generator=torch.Generator().manual_seed(0))
 
@@ -59,6 +59,40 @@ def test_four_bits_come_in_groups_and_gain_from_data():
         with et_passkit.simulator(edge) as run:
             figures.append(sqnr_db(model(unseen).detach(), run(unseen)))
     assert figures[0] > 6 and figures[1] > figures[0] + 6
+
+
+def test_four_bits_are_not_rounded_for_the_first_token_alone():
+    torch.manual_seed(0)
+    model, mixing = nn.Linear(128, 64), torch.randn(16, 128)
+    *batches, (unseen,) = [(torch.randn(64, 16) @ mixing,) for _ in range(9)]
+    for (x,) in batches:
+        x[0, 0] = 30_000
+    edge = et_passkit.lower(
+        model, (unseen,), "xnnpack", quantizer="dynamic-w4", calibration=batches
+    )
+    with et_passkit.simulator(edge) as run:
+        assert sqnr_db(model(unseen).detach(), run(unseen)) > 30
+
+
+@pytest.mark.parametrize(("offset", "rewrites"), [(300.0, 2), (3.0, 0)])
+@torch.no_grad()
+def test_features_that_are_always_huge_do_not_drown_the_others(offset, rewrites):
+    torch.manual_seed(0)
+    layers = {"a": lambda: nn.Linear(64, 32), "b": lambda: nn.Linear(64, 32, bias=False)}
+    model, _ = Case("", lambda m, x: m.a(x) * m.b(x), (1, 32, 64), parts=layers).build()
+    model.a.weight[:, :2] = model.b.weight[:, :2] = 0
+    *batches, (unseen,) = [
+        (torch.randn(1, 32, 64) + offset * (torch.arange(64) < 2),) for _ in range(17)
+    ]
+    figures, name = [], "xnnpack.center_features"
+    for disable in ([name], []):
+        options = {"calibration": batches, "disable": disable, "min_sqnr_db": 0}
+        edge = et_passkit.lower(model, batches[0], "xnnpack", quantizer="dynamic-w8", **options)
+        with et_passkit.simulator(edge) as run:
+            figures.append(sqnr_db(model(unseen), run(unseen)))
+    (record,) = (record for record in edge.report.passes if record.name == name)
+    assert (record.rewrites, edge.report.cost.delegates) == (rewrites, 1)
+    assert figures[1] > 33 and (figures[1] > figures[0] + 20) == bool(rewrites)
 
 
 def test_each_token_has_a_scale_of_its_own_in_the_graph_as_on_the_runtime():

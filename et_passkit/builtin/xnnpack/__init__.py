@@ -41,6 +41,14 @@ STORE_WEIGHTS = PassSpec(
     summary="Store in float the weights of a model that torchao has quantized alone",
     takes_quantized=True,
 )
+CENTER_FEATURES = PassSpec(
+    "xnnpack.center_features",
+    "et_passkit.builtin.xnnpack.center_features:CenterFeatures",
+    summary="Take what is always large out of a token before it is rounded, and into the bias",
+    default=False,
+    calibrated="float",
+    assumes_finite=True,
+)
 GUARD_SOFTMAX = PassSpec(
     "xnnpack.guard_softmax",
     "et_passkit.builtin.xnnpack.guard_softmax:GuardSoftmax",
@@ -96,6 +104,7 @@ FOR_FLOATS = [
     _for_floats(
         "infer_sizes", "Write a dynamic reshape or a squeeze as XNNPACK takes it", "rotate_features"
     ),
+    _for_floats("merge_transposes", "Do a run of views and transposes in one", "infer_sizes"),
 ]
 _CHANNELS_LAST = "convolution avg_pool2d max_pool2d pad quantize dequantize pointwise".split()
 
@@ -134,7 +143,8 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
     softmax = replace(GUARD_SOFTMAX, after=["core.bound_masks", "core.remove_redundant_ops"])
-    return [FUSE_ATTENTION, STORE_WEIGHTS, SPLIT_PROJECTIONS, HOIST_LAST_TOKEN, softmax]
+    decoders = FUSE_ATTENTION, STORE_WEIGHTS, SPLIT_PROJECTIONS, HOIST_LAST_TOKEN
+    return [*decoders, softmax, CENTER_FEATURES]
 
 
 @hookimpl
@@ -151,12 +161,14 @@ def declare_parts(context: Context) -> list[Part | Preset]:
         factory = f"{__name__}.presets:{name.replace('-', '_')}"
         return Preset(name, summary, quantizer=factory, **fields)
 
-    plain = {"gains_from_data": False}
+    dynamic = {"passes": [CENTER_FEATURES.name]}
     masks = {"core.bound_masks": {"expands_attention": False}}
     return [
         preset("int8", VENDORS_INT8.summary, passes=list(masks), options=masks),
-        preset("dynamic-w8", "8-bit weights; activations are scaled on each call", **plain),
-        preset("dynamic-w4", "4-bit weights in groups; activations are scaled on each call"),
-        preset("embedding", "8-bit embedding tables, and nothing else", **plain),
+        preset("dynamic-w8", "8-bit weights; activations are scaled on each call", **dynamic),
+        preset(
+            "dynamic-w4", "4-bit weights in groups; activations are scaled on each call", **dynamic
+        ),
+        preset("embedding", "8-bit embedding tables, and nothing else"),
         RUNTIME,
     ]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization import pt2e
 
+from et_passkit.calibration.groups import group_steps
 from et_passkit.engine import operand
 
 GROUP = 32
@@ -17,8 +18,6 @@ GROUP = 32
 LEAST_CODE, LARGEST_CODE = -8, 7
 
 _OPS = torch.ops.quantized_decomposed
-_SHRINKING = (1.0, 0.95, 0.9, 0.85, 0.8)  # Of a group's range. Less clips more than it gains.
-_LEAST_STEP = 2.0**-60  # For a group of zeros. XNNPACK refuses a scale that is not normal.
 
 
 class RowObserver(pt2e.PlaceholderObserver):
@@ -45,7 +44,7 @@ class GroupObserver(pt2e.PlaceholderObserver):
         return x
 
     def convert(self, module: GraphModule, node: Node) -> None:
-        graph, steps = module.graph, _steps(self._weight)
+        graph, steps = module.graph, group_steps(self._weight, GROUP, (LEAST_CODE, LARGEST_CODE))
         scaling = {
             f"{node.name}_scales": steps,
             f"{node.name}_zeros": steps.new_zeros(steps.shape).char(),
@@ -57,20 +56,6 @@ class GroupObserver(pt2e.PlaceholderObserver):
             arguments = *map(graph.get_attr, scaling), LEAST_CODE, LARGEST_CODE, torch.int8, GROUP
             node.replace_all_uses_with(_rounded(operand(node), *ops, *arguments))
         graph.erase_node(node)
-
-
-def _steps(weight: Tensor) -> Tensor:
-    groups = weight.float().unflatten(1, (-1, GROUP))
-    widest = torch.maximum(groups.amax(-1) / LARGEST_CODE, groups.amin(-1) / LEAST_CODE)
-    # XNNPACK stores scales as bfloat16.
-    steps = (widest * torch.tensor(_SHRINKING).view(-1, 1, 1)).clamp(min=_LEAST_STEP).bfloat16()
-
-    def error(step: Tensor) -> Tensor:
-        codes = (groups / step).round_().clamp_(LEAST_CODE, LARGEST_CODE)
-        return torch.linalg.vector_norm(codes.mul_(step).sub_(groups), dim=-1)
-
-    errors = torch.stack([error(step[..., None]) for step in steps.float()])
-    return steps.gather(0, errors.min(0, keepdim=True).indices)[0].float()
 
 
 def _rounded(source: Node, quantize: Any, dequantize: Any, *arguments: Any) -> Node:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from torch.fx import Node
 
 from et_passkit.calibration.base import CalibratedPass, Calibration
-from et_passkit.calibration.rounding import Rounder, grams_for
+from et_passkit.calibration.groups import TokenGram, rounded_in_groups
+from et_passkit.calibration.rounding import Rounder, fitting
 from et_passkit.calibration.statistics import Gram
 from et_passkit.contracts.spec import INT8
 from et_passkit.engine import Draft, Program
@@ -22,14 +23,23 @@ class RoundWeights(CalibratedPass[Gram | None]):
         return batch < _MOST_BATCHES
 
     def match(self, program: Program, calibration: Calibration) -> dict[Node, Gram | None]:
-        return grams_for(
+        wanted = (
             weight
             for weight in calibration.weights(program)
             if not calibration.is_settled(weight)
             if calibration.preset_of(weight.layer) != INT8 or calibration.levels_of(weight)
         )
+        return {
+            weight.layer: (TokenGram() if weight.is_grouped else Gram()) if fits else None
+            for weight, fits in fitting(wanted)
+        }
 
     def run(self, draft: Draft, seen: Mapping[Node, Gram | None], calibration: Calibration) -> None:
         for weight in (w for w in calibration.weights(draft.program) if w.layer in seen):
-            weight.set_rounded(Rounder(seen[weight.layer]).round(weight, weight.steps))
-            draft.rewrites += 1
+            if weight.is_grouped:
+                rounded = rounded_in_groups(weight, seen[weight.layer])
+            else:
+                rounded = Rounder(seen[weight.layer]).round(weight, weight.steps)
+            if rounded:
+                weight.set_rounded(rounded)
+                draft.rewrites += 1
