@@ -79,7 +79,9 @@ class Fused(Plain):
         return 1, context, heads, depth
 
     def place(self, positions: Tensor) -> Any:
-        return positions[0].item()
+        torch._check((start := positions[0].item()) >= 0)  # noqa: SLF001
+        torch._check(start + positions.shape[0] <= len(self.slots))  # noqa: SLF001
+        return start
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, place: Any

@@ -38,11 +38,13 @@ def step() -> None:
     from executorch.extension.pybindings import portable_lib
 
     model, tokens, rows = smollm(slice(2)), Dim("tokens", min=1, max=1024), []
+    any_length = {"dynamic_shapes": ({1: tokens}, {0: tokens})}
     ways: Any = {
         "no passes": (Plain, 1, {"only": []}),
         "by hand": (Fused, 1, {"only": []}),
         "ours": (Plain, 1, {}),
-        "ours, any length": (Plain, 4, {"dynamic_shapes": ({1: tokens}, {0: tokens})}),
+        "by hand, any length": (Fused, 4, {"only": [], **any_length}),
+        "ours, any length": (Plain, 4, any_length),
     }
     programs: dict[str, Any] = {}
     for name, (kind, count, options) in ways.items():
