@@ -141,7 +141,7 @@ class Program:
                 name = self.state_name(part)
                 if name is None or name in self.mutated:
                     return None
-            elif not _is_pure(part) or self.is_written(part):
+            elif not is_pure(part) or self.is_written(part):
                 return None
             pending += reversed([source for source in part.all_input_nodes if source not in seen])
             seen.update(part.all_input_nodes)
@@ -200,7 +200,7 @@ def is_real(stored: object) -> bool:
     return isinstance(stored, torch.Tensor) and not fake and not stored.is_meta
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     if op_name(node) == "getitem":
         return True
     has_values = not op_name(node).startswith(("empty", "_empty", "new_empty"))

@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import et_passkit
 from et_passkit import PassesMixin, PasskitError, PasskitWarning, VerificationError, WithPasses
-from et_passkit.builtin.xnnpack.toolchain import Xnnpack
+from et_passkit.builtin.xnnpack.toolchain.lowering import Xnnpack
 from et_passkit.testing import Case, assert_same_meaning
 from support import SMALL, WRONG_PLUGIN, export, operators
 

@@ -178,7 +178,7 @@ def test_a_plugin_with_only_a_quantizer_keeps_int8_and_auto(install):
 
         class Acme(Toolchain):
             def quantizer(self):
-                from et_passkit.builtin.xnnpack.presets import int8
+                from et_passkit.builtin.xnnpack.toolchain.presets import int8
                 return int8(self.context, lambda node: True)
 
         @hookimpl

@@ -7,7 +7,7 @@ _PREPROCESS = f"{_BACKEND}.xnnpack_preprocess:XnnpackBackend.preprocess"
 
 TRANSFORM = Internal(
     f"{_BACKEND}._passes:XNNPACKPassManager.transform",
-    "The seam 'edge' lies there, and preprocess takes no passes from outside",
+    "The seams 'edge' and 'stored' lie around it, and preprocess takes no passes from outside",
     parameters="self",
     within=_PREPROCESS,
 )

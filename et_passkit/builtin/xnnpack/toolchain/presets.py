@@ -17,7 +17,7 @@ from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQua
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from et_passkit import Context
-from et_passkit.builtin.xnnpack.observers import (
+from et_passkit.builtin.xnnpack.toolchain.observers import (
     GROUP,
     LARGEST_CODE,
     LEAST_CODE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.builtin.xnnpack.storage import may_be_channels_last
+from et_passkit.builtin.xnnpack.passes.storage import may_be_channels_last
 from et_passkit.engine import (
     Editor,
     Program,

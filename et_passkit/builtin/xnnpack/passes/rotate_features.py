@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.builtin.xnnpack.floats import is_plain_float
+from et_passkit.builtin.xnnpack.passes.floats import is_plain_float
 from et_passkit.engine import (
     Editor,
     Program,

@@ -20,7 +20,8 @@ from executorch.exir import (
 from torch.export import ExportedProgram
 
 from et_passkit import Auditor, Seams, Toolchain
-from et_passkit.builtin.xnnpack import audit, patches, presets, tied_weights
+from et_passkit.builtin.xnnpack import patches
+from et_passkit.builtin.xnnpack.toolchain import audit, presets, tied_weights
 
 
 class Xnnpack(Toolchain):
@@ -45,11 +46,12 @@ class Xnnpack(Toolchain):
             return super().to_executorch(edge, config)
 
     def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
-        def at_start(transform: Callable[..., Any], manager: Any) -> Any:
+        def around(transform: Callable[..., Any], manager: Any) -> Any:
             seams.run("edge", manager.exported_program)
-            return transform(manager)
+            seams.run("stored", program := transform(manager))
+            return program
 
-        return patches.TRANSFORM.wrapped(at_start)
+        return patches.TRANSFORM.wrapped(around)
 
     def audit(self, auditor: Auditor) -> None:
         audit.show_passes(auditor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from et_passkit.builtin.xnnpack.floats import is_plain_float
+from et_passkit.builtin.xnnpack.passes.floats import is_plain_float
 from et_passkit.engine import (
     Editor,
     Program,

@@ -1,0 +1,1 @@
+"""The passes of the ``xnnpack`` target, one to a file, and what they share."""

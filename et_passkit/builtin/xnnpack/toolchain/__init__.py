@@ -1,0 +1,1 @@
+"""How the ``xnnpack`` target quantizes, lowers, serialises and times a model."""
