@@ -1,4 +1,4 @@
-"""Lower many small models in int8, each under a time limit, and keep how each came out."""
+"""Lower many small models in int8 or in float, each under a time limit, and keep how each came out."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ from et_passkit.engine.internals import pytree
 from et_passkit.verification.outputs import compare
 
 TARGETS = {"u55": "arm:ethos-u55-128", "u85": "arm:ethos-u85-256", "htp": "qualcomm:sm8650"}
+TARGETS |= {"xnnpack": "xnnpack", "xnnpack-float": "xnnpack"}
 RIGHT_DB = 20.0
 VERDICTS = ("whole and right", "on the CPU", "below 20 dB", "error")
-_WRONG_SHAPE_DB = -200.0
+_WRONG_SHAPE_DB, _EXACT_DB = -200.0, 60.0
 
 Flow = Literal["stock", "ours"]
 Subject = tuple[nn.Module, tuple[Any, ...]]
@@ -58,6 +59,8 @@ class Outcome(msgspec.Struct, omit_defaults=True):
 
     @property
     def is_miscompiled(self) -> bool:
+        if self.target.endswith("-float"):
+            return self.db is not None and self.db < _EXACT_DB
         return self.verdict == "below 20 dB" and (self.quantized_db or 0) >= RIGHT_DB
 
     def __str__(self) -> str:
@@ -112,11 +115,17 @@ class Survey:
         warnings.simplefilter("ignore", et_passkit.PasskitWarning)
         model, inputs = copy.deepcopy(self._models[name])
         plan = et_passkit.plan(TARGETS[target], only=[] if flow == "stock" else None)
-        if stock and not stock.error and not _is_changed(model, inputs, TARGETS[target]):
+        is_early = TARGETS[target] != "xnnpack"  # Most of its passes follow quantization.
+        if (
+            is_early
+            and stock
+            and not stock.error
+            and not _is_changed(model, inputs, TARGETS[target])
+        ):
             return msgspec.structs.replace(stock, flow=flow, is_reused=True)
-        edge = et_passkit.lower(
-            model, inputs, plan, quantizer="int8", calibration=[inputs], validation=False
-        )
+        is_float = target.endswith("-float")
+        int8: Any = {} if is_float else {"quantizer": "int8", "calibration": [inputs]}
+        edge = et_passkit.lower(model, inputs, plan, validation=False, **int8)
         outcome = Outcome(
             name, target, flow, len(Program(edge.exported_program()).find({DELEGATE}))
         )
@@ -124,7 +133,7 @@ class Survey:
         outcome.reasons = list(dict.fromkeys(remark.text for remark in plan.report.on_cpu))
         outcome.passes = [record.name for record in plan.report.passes if record.changed]
         outcome.db = _worst_db(model, inputs, _runner(edge, target))
-        if outcome.db < RIGHT_DB:
+        if outcome.db < RIGHT_DB and not is_float:
             outcome.quantized_db = _worst_db(model, inputs, _quantized(model, inputs, plan))
         return outcome
 
@@ -143,7 +152,7 @@ def _is_changed(model: nn.Module, inputs: tuple[Any, ...], target: str) -> bool:
 
 
 def _runner(edge: Any, target: str) -> Callable[..., Any]:
-    if target != "htp":
+    if target.startswith("u"):
         return et_passkit.simulator(edge)
     # `simulator` would start an interpreter to shield its caller. A worker is free to crash.
     method = runtime.load(edge.to_executorch().buffer, "forward")

@@ -22,11 +22,11 @@ from executorch.runtime import Runtime
 Method = Callable[[Sequence[Any]], list[Any]]
 
 
-def loaded_program(pte: bytes | Path) -> Any:
+def loaded_program(pte: bytes | Path, **options: Any) -> Any:
     """A file is mapped, and not read."""
     if isinstance(pte, Path) or b"llama::" in pte:  # This registers the kernels for a cache.
         importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
-    return Runtime.get().load_program(pte)
+    return Runtime.get().load_program(pte, **options)
 
 
 def load(pte: bytes, name: str, earlier: Sequence[tuple[str, Sequence[Any]]] = ()) -> Method:

@@ -34,6 +34,7 @@ Passes = frozenset[str]
 # What a rewrite may cost against stock, as in the test kit. Half precision reaches about 60 dB, so
 # a difference above that is no loss.
 _ALLOWED_LOSS_DB, _LOSSLESS_DB = 1.0, 60.0
+_TIMING_NOISE = 0.03  # What a plan must gain on the defaults, where the cost is a timing.
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,10 @@ def tune(
 ) -> Tuning:
     """Lower a model with and without each tunable pass that matches it, and keep the best.
 
-    Stock is one of the candidates. The estimate does not count operators on the CPU, so no plan
-    beats stock by leaving more of them there, and none loses to it for leaving fewer. Nor does one
-    win by losing accuracy. Trials run on all cores where the vendor's compiler allows that.
+    Stock is one of the candidates. An estimate does not count operators on the CPU, so no plan
+    beats stock by leaving more of them there, and none loses to it for leaving fewer. A timing
+    counts them, and must beat the defaults by more than its noise. No plan wins by losing accuracy.
+    Trials run on all cores where the vendor's compiler allows that.
 
     Args:
         sram_limit_kib: Reject plans whose estimate needs more SRAM than this.
@@ -137,7 +139,7 @@ class _Tuner:
         self._defaults, *self._fallbacks = targets_of(task.plan)
         self._selection = self._defaults.selection or Selection()
         self._usual = frozenset(step.name for step in self._defaults.steps)
-        self.search: Search[Passes, Report] = Search(self._lower, _cost, told=self._tell)
+        self.search: Search[Passes, Report] = Search(self._lower, self._weighed, told=self._tell)
 
     def plan_of(self, passes: Passes, **settings: Any) -> Plan:
         selection = replace(self._selection, only=tuple(passes), enable=())
@@ -150,7 +152,8 @@ class _Tuner:
         self._progress("stock", 0, len(plans) + 1)
         yield [Passes()]
         search.goal = self._goal(search.trials[0].result)
-        if toolchain_of(self._defaults).survives_fork and not self._defaults.settings.observers:
+        is_disturbed = _cost(search.trials[0]).is_timed or self._defaults.settings.observers
+        if toolchain_of(self._defaults).survives_fork and not is_disturbed:
             search.each = in_parallel
         yield sorted(plans, key=lambda passes: sorted(passes ^ usual))
         # The switches that helped alone are added to the best of them, in the order of their gain.
@@ -192,6 +195,12 @@ class _Tuner:
     def _lower(self, passes: Passes) -> Report:
         request = self._task.request.changed(targets=targets_of(self.plan_of(passes, audit=False)))
         return replace(run_pipeline(self._task.unit, request, Report()).report, passes=[])
+
+    def _weighed(self, tried: Tried[Passes, Report]) -> Cost:
+        cost = _cost(tried)
+        if cost.is_timed and cost.estimate and tried.candidate != self._usual:
+            return replace(cost, estimate=cost.estimate * (1 + _TIMING_NOISE))
+        return cost
 
     def _goal(self, stock: Report) -> Goal:
         if stock.cost is None or stock.cost.estimate is None:

@@ -222,6 +222,7 @@ def _summary(report: Report) -> str:
         lines.append(f"stock: {stock}")
         if ours.estimate and stock.estimate:
             ratio = ours.estimate / stock.estimate
-            lines.append(f"{ratio:.2f} of stock's {ours.unit}, by the vendor's estimate")
+            how = "as timed" if ours.is_timed else "by the vendor's estimate"
+            lines.append(f"{ratio:.2f} of stock's {ours.unit}, {how}")
     lines.append(f"needs: {report.firmware}")
     return "\n".join([*lines, *remark_lines("backend", report.on_cpu)])

@@ -68,9 +68,8 @@ def _measured(lowered: Lowered, progress: Progress, method: Method, route: Route
         method = _analysed(lowered, progress, method, route)
     cost = Cost(len(delegates_of(Program(program))), len(cpu_nodes(program)))
     if estimate:
-        cost = replace(
-            cost, estimate=estimate.value, unit=estimate.unit, sram_kib=estimate.sram_kib
-        )
+        figures = {key: getattr(estimate, key) for key in ("unit", "sram_kib", "is_timed")}
+        cost = replace(cost, estimate=estimate.value, **figures)
     sqnr_db = report.accuracy.sqnr_db if report.accuracy else None
     shortfall = math.fsum(s.shortfall for s in report.accuracy.scores) if report.accuracy else 0.0
     if method.crash:

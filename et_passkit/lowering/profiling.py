@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from et_passkit.engine.ops import written_as
 from et_passkit.quantization.layers import Layer, layer_of
@@ -18,14 +18,16 @@ def profile_of(estimate: Estimate | None) -> list[ProfileRow]:
     for cost in estimate.operators:
         lines[layer_of(cost.node)].append(cost)
     rows = [_row(layer, costs) for layer, costs in lines.items()]
-    if (rest := estimate.value - sum(row.estimate for row in rows)) >= 1:
+    if (rest := estimate.value - sum(row.estimate for row in rows)) >= min(
+        1, estimate.value / 1000
+    ):
         rows.append(ProfileRow(None, "", (), rest))
     return sorted(rows, key=lambda row: -row.estimate)
 
 
 def _row(layer: Layer, costs: list[OperatorCost]) -> ProfileRow:
-    bounds: Counter[str] = Counter()
+    bounds: dict[str, float] = defaultdict(float)
     for cost in costs:
-        bounds[cost.bound] += round(cost.value)
+        bounds[cost.bound] += cost.value
     operators = tuple(dict.fromkeys(written_as(cost.node) for cost in costs))
-    return ProfileRow(*layer, operators, sum(c.value for c in costs), bounds.most_common(1)[0][0])
+    return ProfileRow(*layer, operators, sum(bounds.values()), max(bounds, key=bounds.__getitem__))

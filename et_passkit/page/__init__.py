@@ -14,6 +14,7 @@ from et_passkit.reporting.deployment import ProfileRow
 from et_passkit.reporting.records import Location, Remark
 from et_passkit.reporting.report import ReportData, state_text
 from et_passkit.reporting.scores import SCORE_COLUMNS
+from et_passkit.reporting.tables import amount
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),
@@ -31,6 +32,7 @@ def render(report: ReportData, title: str) -> str:
         title=title or "Report",
         group=_group,
         paired=_paired,
+        amount=amount,
         draw=draw,
         plot=plot,
         cost_plot=cost_plot,

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from et_passkit.reporting.quantization import Candidate, Quantization
+from et_passkit.reporting.tables import amount
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT = 1000, 240, 56, 60
 _STEP_DB, _SPAN_DB = 5, 30  # Float has no noise, and would leave no room for the other points.
@@ -53,5 +54,5 @@ def cost_plot(search: Quantization) -> CostPlot:
         " ".join(f"{dot.x},{dot.y}" for dot in dots if not dot.candidate.is_lowered),
         y(budget),
         {figure: y(figure) for figure in range(bottom, top + 1, _STEP_DB)},
-        {f"{float(f'{cost:.3g}'):,.0f}": x(cost) for cost in costs},
+        {amount(float(f"{cost:.3g}")): x(cost) for cost in costs},
     )

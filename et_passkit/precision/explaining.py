@@ -18,6 +18,7 @@ from et_passkit.quantization.layers import Layer, layer_of, spelled
 from et_passkit.quantization.overrides import Override, Overrides
 from et_passkit.quantization.scheme import Scheme
 from et_passkit.reporting.quantization import Choice
+from et_passkit.reporting.tables import amount
 from et_passkit.verification.noise import decibels
 
 
@@ -73,11 +74,11 @@ def searched(planner: Planner, taken: Sequence[Move], unit: str) -> list[Choice]
 
 def _reason(move: Move, is_taken: bool, unit: str) -> str:
     setting = f"±{move.levels}" if move.levels else INT8
-    amount = f"about {float(f'{move.saving:.2g}'):,.0f} {unit}"
+    saved = f"about {amount(float(f'{move.saving:.2g}'))} {unit}"
     if move.saving <= 0:
-        amount = "a conversion" if is_taken else "nothing"
+        saved = "a conversion" if is_taken else "nothing"
     leaves, saves = ("leaves", "saves") if is_taken else ("would leave", "save")
-    return f"{setting} here alone {leaves} {decibels(move.noise):.1f} dB and {saves} {amount}"
+    return f"{setting} here alone {leaves} {decibels(move.noise):.1f} dB and {saves} {saved}"
 
 
 def _operators(nodes: Sequence[Node]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from et_passkit.reporting.records import Location
-from et_passkit.reporting.tables import format_table
+from et_passkit.reporting.tables import amount, format_table
 
 _ROWS_SHOWN = 8  # So that a report stays on one screen. The JSON and the page have them all.
 
@@ -105,7 +105,7 @@ def profile_text(rows: Sequence[ProfileRow], unit: str) -> str:
     total = sum(row.estimate for row in rows)
     cells = (
         (
-            *(f"{row.estimate:,.0f}", f"{row.estimate / total:.0%}", row.bound),
+            *(amount(row.estimate), f"{row.estimate / total:.0%}", row.bound),
             *(row.location or "untraced", row.module, " ".join(row.operators)),
         )
         for row in rows[:_ROWS_SHOWN]

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from et_passkit.reporting.records import Location
-from et_passkit.reporting.tables import format_table
+from et_passkit.reporting.tables import amount, format_table
 
 _CHOICES_SHOWN = 8  # So that a report stays on one screen. The JSON and the page have them all.
 
@@ -66,7 +66,7 @@ class Quantization:
     def __str__(self) -> str:
         lines = [f"quantizer: {self.summary}"]
         lines += (
-            f"{'chosen' if c.is_chosen else 'tried'}: {c.label}, {c.cost:,.0f} {self.unit}, "
+            f"{'chosen' if c.is_chosen else 'tried'}: {c.label}, {amount(c.cost)} {self.unit}, "
             f"{c.sqnr_db:.1f} dB"
             for c in self.candidates
             if c.is_lowered

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from et_passkit.contracts.spec import Scope, Stage
+from et_passkit.reporting.tables import amount
 
 Status = Literal["unchanged", "verified", "unchecked", "failed", "rolled back"]
 
@@ -126,6 +127,7 @@ class PassRecord:
 class Cost:
     """What a lowered model costs. The estimate is the vendor's, and leaves out CPU operators.
 
+    With ``is_timed`` it is instead the time that the whole program took.
     ``sqnr_db`` is the worst output's against the float model. It depends on the inputs that were
     tried, so two costs are equal without it. So too ``shortfall``, by which limits are missed.
     """
@@ -137,11 +139,12 @@ class Cost:
     sram_kib: float | None = None
     sqnr_db: float | None = field(default=None, compare=False)
     shortfall: float = field(default=0.0, compare=False)
+    is_timed: bool = False
 
     def __str__(self) -> str:
         parts = [f"delegates {self.delegates}", f"CPU operators {self.cpu_operators}"]
         if self.estimate is not None:
-            parts.append(f"{self.estimate:,.0f} {self.unit}")
+            parts.append(f"{amount(self.estimate)} {self.unit}")
         if self.sram_kib is not None:
             parts.append(f"{self.sram_kib:,.0f} KiB SRAM")
         if self.sqnr_db is not None:

@@ -8,6 +8,11 @@ from collections.abc import Iterable, Sequence
 _UNLIMITED = 1_000_000  # rich needs a width, and no row is as long as this.
 
 
+def amount(figure: float) -> str:
+    """A cost: a count in full, and milliseconds to three digits or to the microsecond."""
+    return f"{figure:,.0f}" if abs(figure) >= 100 else f"{round(figure, 3):.3g}"
+
+
 def format_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None
 ) -> str:

@@ -32,12 +32,18 @@ class Goal:
         return max((cost.sram_kib or 0) - limit, 0.0)
 
     def rank(self, cost: Cost) -> tuple[float, ...]:
-        """Lower is better. Operators on the CPU come first, since no estimate counts them."""
+        """Lower is better. Operators on the CPU come first, unless their time is counted."""
         if cost.estimate is None:
             return (math.inf,)
         misses = cost.shortfall, self.shortfall_db(cost), self.excess_kib(cost)
         sram = (cost.sram_kib or 0) * self.prefers_less_memory
-        return *misses, cost.cpu_operators, sram, cost.estimate, cost.delegates
+        return (
+            *misses,
+            0 if cost.is_timed else cost.cpu_operators,
+            sram,
+            cost.estimate,
+            cost.delegates,
+        )
 
 
 @dataclass(frozen=True, eq=False)

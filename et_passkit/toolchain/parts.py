@@ -60,12 +60,17 @@ class OperatorCost:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A vendor's cost for all delegates of a model. Lower is better."""
+    """A vendor's cost for all delegates of a model. Lower is better.
+
+    Attributes:
+        is_timed: It is the time of the whole program, CPU operators included, so it varies.
+    """
 
     value: float
     unit: str
     sram_kib: float | None = None
     operators: Sequence[OperatorCost] = field(default=(), repr=False, compare=False)
+    is_timed: bool = False
 
 
 class _OfContext:

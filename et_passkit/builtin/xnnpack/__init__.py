@@ -123,14 +123,13 @@ FOR_FLOATS = _in_order(
         "unfold_convolutions",
         "Write a convolution of a signal or of patches as a linear layer",
         emits=_LINEAR,
-        default=False,
         tunable=True,
     ),
     _pass("slice_picks", "Write pads, rolls, strides and nearest resizes without a gather"),
     _pass("respell_floats", "Write an operator that XNNPACK lacks with others that it has"),
     _pass("expand_powers", "Write a square or a cube as products"),
     _pass("fold_constants", "Store what is computed from constants alone"),
-    _pass("sink_permutes", "Do arithmetic before the permute that makes an image"),
+    _pass("sink_permutes", "Do arithmetic before a permute that puts the channels first"),
     _pass("infer_sizes", "Write a dynamic reshape or a squeeze as XNNPACK takes it"),
     _pass("merge_transposes", "Do a run of views and transposes in one"),
 )
@@ -226,4 +225,10 @@ def declare_parts(context: Context) -> list[Part | Preset]:
         ),
         preset("embedding", "8-bit embedding tables, and nothing else"),
         RUNTIME,
+        Part(
+            "cost_model",
+            "time",
+            f"{__name__}.toolchain.timing:RuntimeTime",
+            "Milliseconds on one thread of this machine",
+        ),
     ]

@@ -42,3 +42,11 @@ TO_FLATBUFFER = Internal(
     "A tied weight's segment is pointed at the CPU's copy there, once the offsets are known",
     parameters="program",
 )
+THREAD_COUNT = Internal(
+    "executorch.extension.pybindings.portable_lib:_threadpool_get_thread_count",
+    "The cost model puts the runtime's threads back as they were, and has no public way to ask",
+)
+SET_THREADS = Internal(
+    "executorch.extension.pybindings.portable_lib:_unsafe_reset_threadpool",
+    "The cost model times one thread, and the runtime has no public setting for that",
+)

@@ -90,7 +90,8 @@ class AverageRows(Rewrite[Reduction]):
             def mean(y: Tensor) -> Tensor:
                 return plane_means(y) if is_image else found.means(y).view(-1, 1)
 
-            centred, features = rows - mean(rows), (-1, 1) if is_image else (-1,)
+            near, features = rows - mean(rows), (-1, 1) if is_image else (-1,)
+            centred = near - mean(near)  # The first mean of large values is not exact enough.
             y = centred * torch.rsqrt(mean(centred * centred) + args["eps"])
             y = y if weight is None else y * weight.view(features)
             return (y if bias is None else y + bias.view(features)).view(view_sizes(source))

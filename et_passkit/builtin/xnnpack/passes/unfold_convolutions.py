@@ -19,13 +19,15 @@ from et_passkit.engine import (
     is_static,
     require,
     shape,
+    value,
 )
 
-_MOST_TAPS = 16  # Each is a copy of the signal.
+# The input is copied once for each tap. Only a wide layer earns that back.
+_MOST_TAPS, _FEWEST_CHANNELS, _MOST_COPIED = 8, 32, 1 << 22
 
 
 class UnfoldConvolutions(Rewrite[Convolution]):
-    """On x86 with AVX2 alone, XNNPACK's kernel for linear layers is better than for convolutions.
+    """With AVX2 and on recent Arm cores, XNNPACK has a better kernel for linear layers.
 
     conv1d(x, w)               ->  linear(cat(the signal, once for each tap), w)
     conv2d(x, w, stride=size)  ->  linear(the patches of x, w)
@@ -39,12 +41,16 @@ class UnfoldConvolutions(Rewrite[Convolution]):
         if not conv or conv.transposed or conv.groups > 1 or {*conv.kernel} == {1}:
             return None
         is_tiling = conv.kernel == conv.stride and (conv.padding, conv.dilation) == ((0, 0), (1, 1))
-        is_wanted = is_tiling or (len(conv.kernel) == 1 and conv.kernel[0] <= _MOST_TAPS)
+        outputs, inputs, taps, *_ = shape(conv.weight)
+        is_signal = len(conv.kernel) == 1 and taps <= _MOST_TAPS and inputs >= _FEWEST_CHANNELS
+        is_wanted = (is_tiling or is_signal) and outputs >= _FEWEST_CHANNELS
         return conv if is_wanted and is_live_float(node, program) else None
 
     def check(self, conv: Convolution, program: Program) -> None:
         require(is_static(*shape(conv.input)), "its sizes are dynamic")
-        float_weight(conv.weight, program)
+        weight = float_weight(conv.weight, program)
+        copied = value(conv.node).numel() // len(weight) * weight[0].numel()
+        require(copied <= _MOST_COPIED, f"it would copy {copied:,} values")
 
     def replace(self, conv: Convolution, edit: Editor) -> None:
         is_signal, weight = len(conv.kernel) == 1, float_weight(conv.weight, edit.program)

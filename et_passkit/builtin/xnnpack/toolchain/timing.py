@@ -1,0 +1,85 @@
+"""The cost model ``time``: the program, timed on one thread of this machine."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+from et_passkit import CostModel, Estimate, LoweredMethod
+from et_passkit.accuracy.execution import delegates_of
+from et_passkit.accuracy.isolation import ToolError, isolated
+from et_passkit.accuracy.runtime import loaded_program
+from et_passkit.accuracy.simulation import CALL_SECONDS
+from et_passkit.builtin.xnnpack import patches
+from et_passkit.builtin.xnnpack.toolchain.attribution import Event, operator_costs
+from et_passkit.engine import Program, value
+from et_passkit.verification.samples import stored_as
+
+_FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 200, 0.4
+_TRACED_CALLS = 3
+
+
+class RuntimeTime(CostModel):
+    """The lower quartile of many calls, which a busy machine disturbs little."""
+
+    def estimate(self, method: LoweredMethod) -> Estimate | None:
+        program = Program(method.program)
+        if any(delegate.backend_id != "XnnpackBackend" for delegate in delegates_of(program)):
+            return None
+        built = method.serialise()
+        inputs = list(map(stored_as, method.inputs, map(value, program.user_inputs())))
+        try:
+            total, trace = isolated(lambda: _run(built.buffer, method.name, inputs), CALL_SECONDS)
+        except ToolError:  # The check of accuracy says why the program does not run.
+            return None
+        costs = operator_costs(built, method.name, _events(trace), total)
+        return Estimate(total, "ms", operators=costs, is_timed=True)
+
+
+def _run(pte: bytes, name: str, inputs: Sequence[Any]) -> tuple[float, bytes]:
+    threads, set_threads = patches.THREAD_COUNT.load()(), patches.SET_THREADS.load()
+    set_threads(1)
+    try:
+        return _milliseconds(pte, name, inputs), _traced(pte, name, inputs)
+    finally:
+        set_threads(threads)  # Where the system has no fork, this is the user's process.
+
+
+def _milliseconds(pte: bytes, name: str, inputs: Sequence[Any]) -> float:
+    method = (_program := loaded_program(pte)).load_method(name)
+    method.execute(inputs)  # The first call allocates.
+    times: list[float] = []
+    while len(times) < _FEWEST_CALLS or (len(times) < _MOST_CALLS and sum(times) < _SECONDS):
+        started = time.perf_counter()
+        method.execute(inputs)
+        times.append(time.perf_counter() - started)
+    return 1000 * statistics.quantiles(times, method="inclusive")[0]
+
+
+def _traced(pte: bytes, name: str, inputs: Sequence[Any]) -> bytes:
+    method = (program := loaded_program(pte, enable_etdump=True)).load_method(name)
+    for _ in range(_TRACED_CALLS):
+        method.execute(inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        program.write_etdump_result_to_file(f"{folder}/trace", f"{folder}/values")
+        return Path(folder, "trace").read_bytes()
+
+
+def _events(trace: bytes) -> list[Event]:
+    """The least time of each operator, over calls that all run the same ones."""
+    runs = (run for run in deserialize_from_etdump_flatcc(trace).run_data if run.name == "Execute")
+    calls = [[e.profile_event for e in run.events or () if e.profile_event] for run in runs]
+    alike = [call for call in calls if len(call) == len(calls[-1])]
+    return [
+        Event(
+            *(same[0].instruction_id, same[0].name or "", same[0].delegate_debug_id_str or ""),
+            min(event.end_time - event.start_time for event in same),
+        )
+        for same in zip(*alike, strict=True)
+    ]
