@@ -18,7 +18,7 @@ from et_passkit.engine.ops import arguments, by_schema, op_name, shape, users, v
 from et_passkit.engine.program import Program
 from et_passkit.engine.quantization import QuantParams
 from et_passkit.engine.refusals import ProtectedNodeError
-from et_passkit.engine.sizes import dim_order, expression, is_static, same_size
+from et_passkit.engine.sizes import dim_order, expression, has_plain_strides, is_static, same_size
 
 aten = torch.ops.aten
 _PROVENANCE = ("stack_trace", "nn_module_stack", "from_node", "debug_handle", "custom", "seq_nr")
@@ -174,7 +174,10 @@ class Editor:
         """
         assert not self.program.in_branch(self._anchor), "a branch cannot own a weight"
         hint = re.sub(r"\W", "_", f"{self._anchor.name}_{name}")
-        node = forks.add_weight(self.program, tensor.contiguous(), hint, sources)
+        rows = tensor.contiguous()
+        if not has_plain_strides(rows):  # The runtime would take it for channels-last.
+            rows = rows.clone(memory_format=torch.contiguous_format)
+        node = forks.add_weight(self.program, rows, hint, sources)
         node.meta["val"] = values.fake_like(self.program.stored(node), self._mode)
         return node
 

@@ -120,7 +120,15 @@ def by_schema(node: Node, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[
             args.append(argument)
         elif argument != parameter.default_value:
             kwargs[parameter.name] = argument
+    # XNNPACK counts a linear layer's arguments to see if it has a bias.
+    while len(args) > len(node.args) and args[-1] is None and _is_optional(op, len(args) - 1):
+        args.pop()
     return tuple(args), kwargs
+
+
+def _is_optional(op: OpOverload, position: int) -> bool:
+    parameter = internals.schema(op).arguments[position]
+    return parameter.has_default_value() and parameter.default_value is None
 
 
 @functools.cache

@@ -124,7 +124,9 @@ class _Auto:
             or self._fake_quantized_db(unfolded) >= self._budget_db - _DOUBT_DB
         ):
             yield [_Proposal(INT8, SavedMix(INT8, self._holds_out))]
-            if self._meets_budget(trials[-1]):
+            # On a CPU, float may be faster than int8, and a timing shows that.
+            is_done = not (wide and self._cost(trials[-1]).is_timed)
+            if self._meets_budget(trials[-1]) and is_done:
                 yield from self._mixes(trials[-1], self._made(trials[-1]).unfolded)
                 return
         if wide:
@@ -233,10 +235,8 @@ class _Auto:
         estimates = [self._made(one).estimate for one in self._search.trials if not one.error]
         if planner is None or all(estimate and estimate.operators for estimate in estimates):
             return replace(cost, estimate=cost.estimate or 0.0)
-        is_plain_int8 = planner.is_wide and trial.candidate.label == INT8
-        narrowing = [move for move in planner.moves if move.levels is None]
-        saving = planner.saving(narrowing if is_plain_int8 else trial.candidate.moves)
-        return replace(cost, estimate=planner.cost - saving, unit=counting.UNIT)
+        saving = planner.saving(_moves_of(trial, planner))
+        return replace(cost, estimate=planner.cost - saving, unit=counting.UNIT, is_timed=False)
 
     def _account(self, best: _Trial) -> Quantization:
         unit, planner, choices = self._cost(best).unit, self._planner, []
@@ -253,8 +253,14 @@ class _Auto:
                 candidates += [
                     Candidate(f"{len(moves)} moves", cost - planner.saving(moves), figure)
                 ]
-            choices = searched(planner, best.candidate.moves, unit)
+            choices = searched(planner, _moves_of(best, planner), unit)
         return Quantization(AUTO, tuple(choices), tuple(candidates), unit, self._budget_db)
+
+
+def _moves_of(trial: _Trial, planner: Planner) -> tuple[Move, ...]:
+    if planner.is_wide and trial.candidate.label == INT8:
+        return tuple(move for move in planner.moves if move.levels is None)
+    return trial.candidate.moves
 
 
 def _sqnr_db(trial: _Trial) -> float:

@@ -71,6 +71,7 @@ def _order_phase(steps: dict[str, Step], namesakes: dict[str, list[Step]]) -> It
             "Remove one of the constraints, or disable one of the passes."
         ) from None
     ready: list[str] = []
+    implied = _implied(earlier)
     while sorter.is_active():
         for name in sorter.get_ready():
             heapq.heappush(ready, name)
@@ -78,8 +79,21 @@ def _order_phase(steps: dict[str, Step], namesakes: dict[str, list[Step]]) -> It
         sorter.done(name)
         imposed = [f"before {other}" for other in steps if name in steps[other].spec.after]
         imposed += [f"after {other}" for other in steps if name in steps[other].spec.before]
-        placement = "; ".join(dict.fromkeys(reasons[name] + sorted(imposed)))
+        told = dict.fromkeys(reasons[name] + sorted(imposed))
+        placement = "; ".join(reason for reason in told if (name, reason) not in implied)
         yield replace(steps[name], placement=placement or "by name")
+
+
+def _implied(earlier: dict[str, set[str]]) -> set[tuple[str, str]]:
+    """The reasons that follow from others. In a long chain they would bury those that decide."""
+    ancestors: dict[str, set[str]] = {}
+    found = set()
+    for name in graphlib.TopologicalSorter(earlier).static_order():
+        indirect = set[str]().union(*(ancestors[other] for other in earlier[name]))
+        ancestors[name] = indirect | earlier[name]
+        for other in indirect & earlier[name]:
+            found |= {(name, f"after {other}"), (other, f"before {name}")}
+    return found
 
 
 def _constraints(step: Step) -> list[tuple[str, str]]:

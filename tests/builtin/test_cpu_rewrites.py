@@ -93,7 +93,11 @@ WHOLE = {
         chain("patches", lambda: [conv(4, 32, (2, 3), stride=(2, 3)), nn.ReLU(), conv(32, 2, 2)]),
         chain(
             "signal",
-            lambda: [nn.Conv1d(32, 32, 3, 1, 2, 2), nn.GELU(), nn.Conv1d(32, 40, 4, 3, 1)],
+            lambda: [
+                nn.Conv1d(32, 32, 3, 1, 2, 2),
+                nn.GELU(),
+                nn.Conv1d(32, 40, 4, 3, 1, bias=False),
+            ],
             (2, 32, 21),
         ),
     ],
@@ -111,7 +115,10 @@ WHOLE = {
         case("select", lambda m, x: x[:, -1].exp().reciprocal().unsqueeze(1).expand(-1, 3, -1, -1)),
     ],
     "fold_constants": [case("positions", positions, TOKENS, a=lambda: nn.Embedding(9, 16))],
-    "sink_permutes": [between("gate", lambda x: functional.silu(as_rows(x)) * 2.0)],
+    "sink_permutes": [
+        between("gate", lambda x: functional.silu(as_rows(x)) * 2.0),
+        case("rows", lambda m, x: up()(x) * m.a, (1, 4, 9, 10), a=lambda: torch.randn(18, 1)),
+    ],
     "cancel_transposes": [between("norm", as_rows)],
     "keep_channels_last": [between("scale", lambda x: x * torch.arange(6.0).view(6, 1, 1) + 1)],
     "linear_products": [
@@ -237,3 +244,52 @@ def test_a_norm_of_large_values_is_as_exact_as_pytorch(norm, sizes):
         for x in (torch.randn(sizes) + 1e4, torch.randn(sizes) * 1e12):
             ours, theirs, exact = run(x), norm.float()(x), norm.double()(x.double())
             assert sqnr_db(exact, ours) > min(sqnr_db(exact, theirs) - 3, 100)
+
+
+QUANTIZED = {
+    "split_depthwise": chain(
+        "", lambda: [conv(), conv(6, 6, (8, 6), padding=3, groups=6), conv(6)]
+    ),
+    "average_planes": WHOLE["average_planes"][0],
+    "slice_picks": between("", lambda x: functional.pad(x, (1,) * 4, "reflect")[:, :, ::2]),
+}
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_between_int8_layers_it_loses_nothing(name):
+    module, inputs = QUANTIZED[name].build()
+    batches = [(8 * x,) for x in torch.randn(6, *IMAGE, generator=torch.Generator().manual_seed(0))]
+    options = {"quantizer": "int8", "calibration": batches[:4], "validation": batches[4:]}
+    without, ours = (
+        et_passkit.lower(module, inputs, "xnnpack", disable=disable, **options).report
+        for disable in ([f"xnnpack.{name}"], [])
+    )
+    assert f"xnnpack.{name}" in [record.name for record in ours.passes if record.changed]
+    assert (ours.cost.delegates, ours.cost.cpu_operators) == (1, 0)
+    assert ours.cost.sqnr_db > without.cost.sqnr_db - 0.2
+
+
+def test_a_tied_head_is_stored_once_and_quantized_by_a_dynamic_preset():
+    model = case(
+        "",
+        lambda m, ids: m.a(ids).tanh() @ m.a.weight.T,
+        lambda: torch.arange(6)[None],
+        a=lambda: nn.Embedding(2000, 64),
+    )
+    for quantizer, width in ((None, 4), ("dynamic-w8", 1)):
+        *_, edge = lowered(model, "linear_products", quantizer=quantizer)
+        assert len(edge.to_executorch().buffer) < 1.3 * width * 2000 * 64
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        chain("volume", lambda: [nn.MaxPool3d(2), nn.AdaptiveAvgPool3d(2)], (1, 2, 6, 6, 8)),
+        chain("adaptive", lambda: [nn.AdaptiveMaxPool2d(3)]),
+        case("median", lambda m, x: x.median(-1).values.round(decimals=1)),
+    ],
+    ids=str,
+)
+def test_an_operator_that_the_runtime_lacks_is_restated(model):
+    module, inputs, edge = lowered(model)
+    assert_same(module, edge, inputs)

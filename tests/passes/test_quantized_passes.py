@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.parametrizations import weight_norm
 
 import et_passkit
 from et_passkit import PassSpec
@@ -191,6 +192,11 @@ CASES = [
         "xnnpack",
         case(lambda m, x: m.b(torch.mul(*m.a(x).chunk(2, -1))), TOKENS, **GATED),
     ),
+    (
+        "xnnpack.store_computed_weights",
+        "xnnpack",
+        between(torch.relu, lambda: weight_norm(nn.Conv2d(3, 12, 3))),
+    ),
     ("xnnpack.fuse_attention", "xnnpack", case(cached_attention, TOKENS, **ATTENTION, **CACHES)),
     ("core.slice_padding", HTP, between(lambda y: functional.pad(y, (1, 2, 1, 2), "replicate"))),
     ("core.split_pools", U55, between(lambda y: functional.avg_pool2d(y, 4))),
@@ -291,13 +297,29 @@ def test_an_unrolled_layer_at_most_doubles_the_noise_of_arms_own():
     assert len(assert_quantizes_like_stock(plan, *model.build(), limit_db=3)) == 4
 
 
-def test_a_head_on_the_last_token_costs_at_most_one_decibel():
-    """It fires only on a dynamic length, so both forms go through ``lower``."""
-    name = "xnnpack.hoist_last_token"
-    model, inputs = case(lambda m, x: m.b(m.a(x).relu())[:, -1], TOKENS, **MLP).build()
-    batches = [(x,) for x in torch.randn(12, *TOKENS, generator=torch.Generator().manual_seed(0))]
+LENGTH, BATCH = torch.export.Dim("length", min=8, max=16), torch.export.Dim("batch", max=4)
+AT_ANY_SIZE = {
+    "xnnpack.hoist_last_token": (
+        case(lambda m, x: m.b(m.a(x).relu())[:, -1], TOKENS, **MLP),
+        {1: LENGTH},
+    ),
+    "xnnpack.lift_signals": (
+        chain(lambda: nn.Conv1d(16, 8, 3), nn.ReLU, shape=(2, 16, 16)),
+        {0: BATCH, 2: LENGTH},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AT_ANY_SIZE)
+def test_a_pass_for_dynamic_sizes_costs_at_most_one_decibel(name):
+    """It fires only on those, so both forms go through ``lower``."""
+    built, sizes = AT_ANY_SIZE[name]
+    model, inputs = built.build()
+    batches = [
+        (x,) for x in torch.randn(12, *built.input, generator=torch.Generator().manual_seed(0))
+    ]
     options = {"quantizer": "int8", "calibration": batches[:8], "validation": batches[8:]}
-    options["dynamic_shapes"] = ({1: torch.export.Dim("tokens", min=2, max=16)},)
+    options["dynamic_shapes"] = (sizes,)
     stock, ours = (
         et_passkit.lower(model, inputs, "xnnpack", only=only, **options).report
         for only in ([], [name])
@@ -310,7 +332,7 @@ def test_no_default_pass_is_left_out():
     plans = map(et_passkit.plan, (U55, U85, "arm:ethos-u65-256", HTP, "samsung", "xnnpack"))
     default = {step.name for plan in plans for step in plan.steps if step.stage == "pre_quant"}
     apart = {*OUT_OF_FLOAT, "core.unroll_recurrent", "core.share_weight_scales"}
-    apart.add("xnnpack.hoist_last_token")
+    apart |= set(AT_ANY_SIZE)
     apart.add("core.fold_pixel_scaling")  # It takes bytes; see test_cameras.py.
     # Stock lowers neither a cache on an NPU nor torchao's weight-only model; see test_decoders.py.
     apart |= {"core.cache_as_ports", "xnnpack.store_weights"}

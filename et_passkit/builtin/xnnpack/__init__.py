@@ -8,92 +8,18 @@ from typing import Any
 from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
 from et_passkit.contracts.parts import RUNTIME, VENDORS_INT8
 
-_CLEANUP = "core.remove_redundant_ops"
-FUSE_EMBEDDING = PassSpec(
-    "xnnpack.fuse_embedding",
-    "et_passkit.builtin.xnnpack.passes.fuse_embedding:FuseEmbedding",
-    summary="Read rows of a quantized embedding table without dequantizing it",
-    scopes=["program"],
-    emits=[f"quantized_decomposed.embedding_{width}.default" for width in ("byte", "4bit")],
-)
-FUSE_ATTENTION = PassSpec(
-    "xnnpack.fuse_attention",
-    "et_passkit.builtin.xnnpack.passes.fuse_attention:FuseAttention",
-    summary="Write a decoder's cache in place, and attend to the slots in use",
-    before=["core.functionalize_views", "core.bound_masks", "core.remove_redundant_ops"],
-    assumes_finite=True,
-    takes_quantized=True,
-)
-SPLIT_PROJECTIONS = PassSpec(
-    "xnnpack.split_projections",
-    "et_passkit.builtin.xnnpack.passes.split_projections:SplitProjections",
-    summary="Give each part of a linear layer that is split a layer of its own",
-    after=["core.respell_operators", "core.remove_redundant_ops", "core.split_linear"],
-)
-HOIST_LAST_TOKEN = PassSpec(
-    "xnnpack.hoist_last_token",
-    "et_passkit.builtin.xnnpack.passes.hoist_last_token:HoistLastToken",
-    summary="Compute the logits of a prompt's last token alone",
-    after=["core.remove_redundant_ops"],
-)
-STORE_WEIGHTS = PassSpec(
-    "xnnpack.store_weights",
-    "et_passkit.builtin.xnnpack.passes.store_weights:StoreWeights",
-    summary="Store in float the weights of a model that torchao has quantized alone",
-    takes_quantized=True,
-)
-CENTER_FEATURES = PassSpec(
-    "xnnpack.center_features",
-    "et_passkit.builtin.xnnpack.passes.center_features:CenterFeatures",
-    summary="Take what is always large out of a token before it is rounded, and into the bias",
-    default=False,
-    calibrated="float",
-    assumes_finite=True,
-)
-GUARD_SOFTMAX = PassSpec(
-    "xnnpack.guard_softmax",
-    "et_passkit.builtin.xnnpack.passes.guard_softmax:GuardSoftmax",
-    summary="Take a softmax along an image's width on its rows",
-    after=["core.contiguous_inside", "core.remove_redundant_ops"],
-    scopes=["program"],
-)
-SPLIT_DYNAMIC_SCALES = PassSpec(
-    "xnnpack.split_dynamic_scales",
-    "et_passkit.builtin.xnnpack.passes.split_dynamic_scales:SplitDynamicScales",
-    summary="Quantize an image for each layer alone, under a dynamic preset",
-    scopes=["program"],
-)
-GUARD_MOVEMENTS = PassSpec(
-    "xnnpack.guard_movements",
-    "et_passkit.builtin.xnnpack.passes.guard_movements:GuardMovements",
-    summary="Change a scale after a reshape, a slice or a padding, and not in it",
-    after=["core.contiguous_inside", "core.remove_redundant_ops"],
-    scopes=["program"],
-)
-SPLIT_DEQUANTIZE = PassSpec(
-    "xnnpack.split_dequantize",
-    "et_passkit.builtin.xnnpack.passes.split_dequantize:SplitDequantize",
-    summary="Dequantize an image for each reader alone",
-    scopes=["delegate"],
-)
-GUARD_COPIES = PassSpec(
-    "xnnpack.guard_copies",
-    "et_passkit.builtin.xnnpack.passes.guard_copies:GuardCopies",
-    summary="Compute the copy of a result that is also returned itself",
-    after=["core.remove_redundant_ops"],
-    scopes=["delegate"],
-)
+_CLEANUP, _CONTIGUOUS = "core.remove_redundant_ops", "core.contiguous_inside"
 
 
-def _pass(name: str, summary: str, **fields: Any) -> PassSpec:
+def _pass(name: str, summary: str, *after: str, **fields: Any) -> PassSpec:
     """The pass ``xnnpack.some_name`` is ``SomeName`` in ``passes/some_name.py``."""
     factory = f"{__name__}.passes.{name}:{name.title().replace('_', '')}"
-    return PassSpec(f"xnnpack.{name}", factory, summary=summary, **fields)
+    return PassSpec(f"xnnpack.{name}", factory, summary=summary, after=after, **fields)
 
 
 def _in_order(*specs: PassSpec) -> list[PassSpec]:
-    """Each runs on whole programs, after all those before it."""
-    names = [_CLEANUP, "core.contiguous_inside", *(spec.name for spec in specs)]
+    """Each runs on whole programs, and after all before it, whichever of them are disabled."""
+    names = [_CLEANUP, _CONTIGUOUS, *(spec.name for spec in specs)]
     return [replace(spec, after=names[: k + 2], scopes=["program"]) for k, spec in enumerate(specs)]
 
 
@@ -101,7 +27,60 @@ _LINEAR = ["aten.linear.default"]
 LINEAR_PRODUCTS = _pass(
     "linear_products", "Write a product with a weight as a linear layer", emits=_LINEAR
 )
-FOR_FLOATS = _in_order(
+CENTER_FEATURES = _pass(
+    "center_features",
+    "Take what is always large out of a token before it is rounded, and into the bias",
+    default=False,
+    calibrated="float",
+    assumes_finite=True,
+)
+GUARD_SOFTMAX = _pass("guard_softmax", "Take a softmax along an image's width on its rows")
+BEFORE_QUANTIZATION = [
+    _pass(
+        "fuse_attention",
+        "Write a decoder's cache in place, and attend to the slots in use",
+        before=["core.functionalize_views", "core.bound_masks", _CLEANUP],
+        assumes_finite=True,
+        takes_quantized=True,
+    ),
+    _pass(
+        "store_weights",
+        "Store in float the weights of a model that torchao has quantized alone",
+        takes_quantized=True,
+    ),
+    _pass(
+        "store_computed_weights", "Store a layer's weight that is computed from others", _CLEANUP
+    ),
+    # Quantized, such a product is less exact than stock's. The dynamic presets ask for that.
+    replace(LINEAR_PRODUCTS, default=False, before=["xnnpack.split_projections"]),
+    _pass(
+        "split_projections",
+        "Give each part of a linear layer that is split a layer of its own",
+        *("core.respell_operators", _CLEANUP, "core.split_linear"),
+    ),
+    _pass("hoist_last_token", "Compute the logits of a prompt's last token alone", _CLEANUP),
+    _pass(
+        "lift_signals",
+        "Give a signal of two dynamic sizes to a 2-D convolution",
+        *("core.fold_batch_norm", _CLEANUP),
+    ),
+    replace(GUARD_SOFTMAX, after=["core.bound_masks", _CLEANUP], scopes=["program"]),
+    CENTER_FEATURES,
+]
+FOR_QUANTIZED = [
+    _pass(
+        "fuse_embedding",
+        "Read rows of a quantized embedding table without dequantizing it",
+        scopes=["program"],
+        emits=[f"quantized_decomposed.embedding_{width}.default" for width in ("byte", "4bit")],
+    ),
+    _pass(
+        "split_dynamic_scales",
+        "Quantize an image for each layer alone, under a dynamic preset",
+        scopes=["program"],
+    ),
+]
+BEFORE_PARTITIONING = _in_order(
     _pass(
         "rotate_features",
         "Write the swap of rotary positions as a linear layer",
@@ -130,13 +109,22 @@ FOR_FLOATS = _in_order(
     _pass("expand_powers", "Write a square or a cube as products"),
     _pass("fold_constants", "Store what is computed from constants alone"),
     _pass("sink_permutes", "Do arithmetic before a permute that puts the channels first"),
+    GUARD_SOFTMAX,
     _pass("infer_sizes", "Write a dynamic reshape or a squeeze as XNNPACK takes it"),
     _pass("merge_transposes", "Do a run of views and transposes in one"),
+    _pass("guard_movements", "Change a scale after a reshape, a slice or a padding, and not in it"),
 )
 IN_DELEGATES = [
     _pass(
+        "guard_copies",
+        "Compute the copy of a result that is also returned itself",
+        _CLEANUP,
+        scopes=["delegate"],
+    ),
+    _pass("split_dequantize", "Dequantize an image for each reader alone", scopes=["delegate"]),
+    _pass(
         "keep_channels_last",
-        "Let an image meet a weight without being transposed",
+        "Let an image meet a tensor of lower rank without being transposed",
         scopes=["delegate"],
     ),
     _pass(
@@ -170,7 +158,10 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
         "core.contiguous_inside": {"spares": _CHANNELS_LAST, "delegates_copies": True},
         # XNNPACK resizes by the ratio of the sizes, not by the factor that was given.
         "core.split_resizes": {"when": ["linear 2d inexact !aligned"]},
-        "core.respell_operators": {"when": ["prelu !4d", "addmm"]},
+        "core.respell_operators": {"when": ["prelu !4d", "addmm", "round"]},
+        # Neither XNNPACK nor the runtime has a kernel for these, so the program would not load.
+        "core.split_pools": {"when": ["3d", "adaptive max"]},
+        "core.select_median": {"has_topk": True},
         # These gain in benchmarks/xnnpack_folds.py. core.fold_padding does not.
         # core.fold_pixel_scaling makes weights smaller than this quantizer's least step allows.
         "core.fold_space_to_depth": {},
@@ -182,31 +173,12 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    softmax = replace(GUARD_SOFTMAX, after=["core.bound_masks", "core.remove_redundant_ops"])
-    decoders = FUSE_ATTENTION, STORE_WEIGHTS, SPLIT_PROJECTIONS, HOIST_LAST_TOKEN
-    folds = ["core.fold_batch_norm", "core.respell_operators", _CLEANUP]
-    stored = _pass(
-        "store_computed_weights",
-        "Store a layer's weight that is computed from others",
-        after=[_CLEANUP],
-    )
-    lifted = _pass(
-        "lift_signals", "Give a signal of two dynamic sizes to a 2-D convolution", after=folds
-    )
-    # Quantized, such a product is less exact than stock's. The dynamic presets ask for that.
-    products = replace(LINEAR_PRODUCTS, default=False, before=[SPLIT_PROJECTIONS.name])
-    return [*decoders, softmax, stored, lifted, products, CENTER_FEATURES]
+    return BEFORE_QUANTIZATION
 
 
 @hookimpl
 def post_quant_passes(context: Context) -> list[PassSpec]:
-    softmax = replace(
-        GUARD_SOFTMAX, after=[spec.name for spec in FOR_FLOATS[:-2]], before=["xnnpack.infer_sizes"]
-    )
-    return [
-        *(FUSE_EMBEDDING, softmax, SPLIT_DYNAMIC_SCALES, *FOR_FLOATS, *IN_DELEGATES),
-        *(GUARD_MOVEMENTS, SPLIT_DEQUANTIZE, GUARD_COPIES),
-    ]
+    return [*FOR_QUANTIZED, *BEFORE_PARTITIONING, *IN_DELEGATES]
 
 
 @hookimpl

@@ -77,7 +77,7 @@ class AveragePlanes(Rewrite[Norm]):
             means = plane_means(image)
             if width == 1:
                 return means
-            of_groups = plane_means(means.view(-1, norm.groups, width, 1)).view(-1, 1)
+            of_groups = plane_means(means.reshape(-1, norm.groups, width, 1)).reshape(-1, 1)
             return (of_groups * torch.tensor([1.0] * width)).view(-1, channels, 1, 1)
 
         def normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -89,7 +89,7 @@ class AveragePlanes(Rewrite[Norm]):
             gain = gain if weight is None else gain * weight.view(1, -1, 1, 1)
             shift = -error * gain
             y = centred * gain + (shift if bias is None else shift + bias.view(1, -1, 1, 1))
-            return y if is_image else y.view(sizes)
+            return y if is_image else y.reshape(sizes)
 
         result = edit.emit(normalised, norm.source, norm.weight, norm.bias)
         substitute_results(edit, norm.result, [result])

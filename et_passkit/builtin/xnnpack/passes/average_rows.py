@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from et_passkit.builtin.xnnpack.passes.floats import is_plain_float
+from et_passkit.builtin.xnnpack.passes.floats import is_float
 from et_passkit.builtin.xnnpack.passes.means import plane_means, require_summable
 from et_passkit.builtin.xnnpack.passes.runs import view_sizes
 from et_passkit.engine import (
@@ -53,7 +53,7 @@ class AverageRows(Rewrite[Reduction]):
     verb = "delegated"
 
     def match(self, node: Node, program: Program) -> Reduction | None:
-        if not is_plain_float(node) or program.is_constant(node):
+        if not is_float(node) or program.is_constant(node):
             return None
         sizes, args = view_sizes(operand(node)), arguments(node)
         if op_name(node) == "layer_norm":
@@ -79,7 +79,7 @@ class AverageRows(Rewrite[Reduction]):
         node, args, source = found.node, arguments(found.node), operand(found.node)
 
         def reduced(x: Tensor) -> Tensor:
-            means = found.means(x).view(view_sizes(node))
+            means = found.means(x).reshape(view_sizes(node))
             return means * found.count if op_name(node) == "sum" else means
 
         def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -88,13 +88,13 @@ class AverageRows(Rewrite[Reduction]):
             rows = x.view((1, -1, found.count, 1) if is_image else (-1, found.count))
 
             def mean(y: Tensor) -> Tensor:
-                return plane_means(y) if is_image else found.means(y).view(-1, 1)
+                return plane_means(y) if is_image else found.means(y).reshape(-1, 1)
 
             near, features = rows - mean(rows), (-1, 1) if is_image else (-1,)
             centred = near - mean(near)  # The first mean of large values is not exact enough.
             y = centred * torch.rsqrt(mean(centred * centred) + args["eps"])
             y = y if weight is None else y * weight.view(features)
-            return (y if bias is None else y + bias.view(features)).view(view_sizes(source))
+            return (y if bias is None else y + bias.view(features)).reshape(view_sizes(source))
 
         if op_name(node) == "layer_norm":
             result = edit.emit(norm, source, args["weight"], args["bias"])

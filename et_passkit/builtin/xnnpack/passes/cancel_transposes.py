@@ -30,7 +30,7 @@ from et_passkit.engine import (
 from et_passkit.engine.quantization import qparams_of
 
 _IS_LAST = ChannelsLastTaggedReshapePass.XNN_NHWC_NODE
-_READS_LAST = "xnnpack.reads_channels_last"
+_READS_LAST, _IS_STRIDED = "xnnpack.reads_channels_last", "xnnpack.is_strided"
 _MOST_RUNS = 4  # A pixel shuffle in one transpose of five axes takes longer than in two.
 _RESHAPES = ("view", "squeeze", "unsqueeze")
 
@@ -67,6 +67,9 @@ class CancelTransposes(Rewrite[tuple[list[Node], Merged]]):
         result = view(moved, view_sizes(last))
         if _is_last(last):
             edit.annotate(result, _IS_LAST, True)
+        # PyTorch's sums round by the strides, so verification needs them as they were.
+        edit.annotate(result, _IS_STRIDED, not value(last).is_contiguous())
+        edit.annotate(result, "val", value(last))
         edit.replace(last, result)
 
 
@@ -77,8 +80,11 @@ def view_of_bytes(node: Node, args: Any, kwargs: Any) -> Any:
     x, sizes = args
     stored = x.permute(TO_LAST) if node.meta[_READS_LAST] else x
     if _is_last(node):
-        return stored.reshape([sizes[axis] for axis in TO_LAST]).permute(TO_FIRST).contiguous()
-    return stored.reshape(sizes).contiguous()
+        y = stored.reshape([sizes[axis] for axis in TO_LAST]).permute(TO_FIRST)
+    else:
+        y = stored.reshape(sizes)
+    is_strided = node.meta.get(_IS_STRIDED) and y.dim() == 4
+    return y.clone(memory_format=torch.channels_last if is_strided else torch.contiguous_format)
 
 
 def _is_last(node: Node) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from et_passkit.builtin.xnnpack.passes.floats import is_live_float
+from et_passkit.builtin.xnnpack.passes.floats import is_float_layer, is_live_float
 from et_passkit.builtin.xnnpack.passes.picks import picks_of, sliced
 from et_passkit.builtin.xnnpack.passes.storage import TO_FIRST, TO_LAST
 from et_passkit.engine import (
@@ -98,9 +98,8 @@ class FoldResizes(Rewrite[Enlarged]):
             large |= {axis: [large[axis][k] for k in own] for axis, own in picks.items()}
             reader = only_user(reader)
         conv = reader and Convolution.at(reader)
-        if not conv or conv.transposed or not conv.padding or not is_live_float(conv.node, program):
+        if not conv or conv.transposed or not conv.padding or not is_float_layer(conv, program):
             return None
-        require(program.is_constant(conv.weight), "the convolution's weight is not a constant")
         require({*conv.stride, *conv.dilation, conv.groups} == {1}, "the convolution is not plain")
         down, across = (
             Phases.of([_ZERO] * padding + large[axis] + [_ZERO] * padding, factor, taps)
@@ -136,6 +135,7 @@ class FoldResizes(Rewrite[Enlarged]):
                 y = sliced(axis, range(own.skipped, own.skipped + own.outputs), y)
             return y.permute(TO_FIRST)
 
+        edit = edit.before(conv.node)  # Its line has the work.
         edit.substitute(conv.node, edit.emit(folded, found.source, weight.float(), bias))
 
 

@@ -37,8 +37,12 @@ class GuardMovements(Rewrite[Node]):
         if given and made:
             is_faulty = (given.scale, given.zero_point) != (made.scale, made.zero_point)
         else:
-            is_faulty = op_name(node) == "pad" and set(map(op_name, users(node))) != {"convolution"}
+            is_faulty = op_name(node) == "pad" and not all(map(_is_quantized_conv, users(node)))
         return node if given and is_faulty else None
 
     def replace(self, node: Node, edit: Editor) -> None:
         edit.replace(node, edit.requantize(edit.call_like(node), input_qparams(operand(node))))
+
+
+def _is_quantized_conv(node: Node) -> bool:
+    return op_name(node) == "convolution" and op_name(operand(node, 1)) == "dequantize"

@@ -28,7 +28,7 @@ def plane_means(image: Tensor) -> Tensor:
         first = _first_stage(int(count))
         stripes = image.permute(0, 2, 3, 1).reshape(-1, first, 1, count // first * channels)
         sums = stripes.permute(0, 3, 1, 2).mean([2, 3], True)
-        image = sums.view(-1, count // first, 1, channels).permute(0, 3, 1, 2)
+        image = sums.reshape(-1, count // first, 1, channels).permute(0, 3, 1, 2)
     return image.mean([2, 3], True)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from et_passkit.builtin.xnnpack.passes.floats import is_live_float
+from et_passkit.builtin.xnnpack.passes.floats import is_live_float, is_plain_float
 from et_passkit.builtin.xnnpack.passes.storage import TO_FIRST, may_be_channels_last
 from et_passkit.engine import (
     Editor,
@@ -36,7 +36,9 @@ class SinkPermutes(Rewrite[tuple[Node, tuple[int, ...]]]):
 
     def match(self, node: Node, program: Program) -> tuple[Node, tuple[int, ...]] | None:
         order, readers = _order_of(node), users(node)
-        if not (order and is_live_float(node, program) and all(map(is_pointwise, readers))):
+        if not (order and is_live_float(node, program) and is_plain_float(node)):
+            return None
+        if not all(map(is_pointwise, readers)):
             return None
         return next(((own, order) for own in readers if _can_precede(own, order, program)), None)
 
@@ -57,7 +59,8 @@ class SinkPermutes(Rewrite[tuple[Node, tuple[int, ...]]]):
 
 def _order_of(node: Node) -> tuple[int, ...] | None:
     order = permutation_of(node)
-    return order if order in _CHANNELS_FIRST and not may_be_channels_last(operand(node)) else None
+    is_free = order in _CHANNELS_FIRST and not qparams_of(operand(node))
+    return order if is_free and not may_be_channels_last(operand(node)) else None
 
 
 def _can_precede(reader: Node, order: tuple[int, ...], program: Program) -> bool:

@@ -73,13 +73,13 @@ def _repeated_pixels(sizes: list[int], down: int, across: int, image: Tensor) ->
     batch, channels, height, width = sizes
     pixels = image.permute(TO_LAST).reshape(-1, 1, width, 1, channels)
     repeated = pixels * torch.ones(down, 1, across, 1)
-    return repeated.view(batch, height * down, width * across, channels).permute(TO_FIRST)
+    return repeated.reshape(batch, height * down, width * across, channels).permute(TO_FIRST)
 
 
 def _repeated(axis: int, factor: int, x: Tensor) -> Tensor:
     after = x.shape[axis + 1 :]
-    repeated = x.view(-1, 1, math.prod(after)) * torch.ones(factor, 1)
-    return repeated.view(*x.shape[:axis], -1, *after)
+    repeated = x.reshape(-1, 1, math.prod(after)) * torch.ones(factor, 1)
+    return repeated.reshape(*x.shape[:axis], -1, *after)
 
 
 def _strided(axis: int, positions: range, x: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ from et_passkit.engine import (
     Editor,
     Program,
     Rewrite,
-    float_weight,
     require,
     shape,
 )
@@ -48,6 +47,8 @@ class SplitDepthwise(Rewrite[tuple[Convolution, list[tuple[Comb, ...]]]]):
     """Above 25 taps XNNPACK takes a depthwise convolution channel by channel, ten times slower.
 
     7x7  ->  its middle rows as a 3x7, plus two 2x7 with the dilations 6 and 4
+
+    A quantized layer is split in float, with its rounded weights, so that it is rounded only once.
     """
 
     anchors = ("convolution",)
@@ -74,11 +75,12 @@ class SplitDepthwise(Rewrite[tuple[Convolution, list[tuple[Comb, ...]]]]):
         crops = any(min(comb.before, comb.after) < 0 for part in parts for comb in part)
         require(not (crops and dynamic), "its parts would crop an image of dynamic size")
         require(len(conv.kernel) == 2 or dynamic < 2, "it has two dynamic sizes")
-        float_weight(conv.weight, program)
+        require(program.constant(conv.weight) is not None, "its weight is not a constant")
 
     def replace(self, found: tuple[Convolution, list[tuple[Comb, ...]]], edit: Editor) -> None:
         conv, parts = found
-        is_signal, whole = len(conv.kernel) == 1, float_weight(conv.weight, edit.program)
+        is_signal, whole = len(conv.kernel) == 1, edit.program.constant(conv.weight)
+        assert whole is not None
         whole = whole[..., None] if is_signal else whole
         weights = [whole[:, :, list(down.taps)][..., list(across.taps)] for down, across in parts]
 
@@ -87,7 +89,7 @@ class SplitDepthwise(Rewrite[tuple[Convolution, list[tuple[Comb, ...]]]]):
             biases = [bias, *[None] * (len(parts) - 1)]
             results = map(functools.partial(_part, image), parts, weights, biases)
             y = functools.reduce(operator.add, results)
-            return y.view(view_sizes(conv.node)) if is_signal else y
+            return y.reshape(view_sizes(conv.node)) if is_signal else y
 
         edit.substitute(conv.node, edit.emit(summed, conv.input, conv.bias, weights))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from et_passkit.builtin.xnnpack.passes.floats import is_live_float
+from et_passkit.builtin.xnnpack.passes.floats import is_float_layer
 from et_passkit.builtin.xnnpack.passes.picks import sliced
 from et_passkit.builtin.xnnpack.passes.storage import TO_FIRST, TO_LAST
 from et_passkit.engine import (
@@ -44,7 +44,7 @@ class UnfoldConvolutions(Rewrite[Convolution]):
         outputs, inputs, taps, *_ = shape(conv.weight)
         is_signal = len(conv.kernel) == 1 and taps <= _MOST_TAPS and inputs >= _FEWEST_CHANNELS
         is_wanted = (is_tiling or is_signal) and outputs >= _FEWEST_CHANNELS
-        return conv if is_wanted and is_live_float(node, program) else None
+        return conv if is_wanted and is_float_layer(conv, program) else None
 
     def check(self, conv: Convolution, program: Program) -> None:
         require(is_static(*shape(conv.input)), "its sizes are dynamic")
@@ -56,7 +56,7 @@ class UnfoldConvolutions(Rewrite[Convolution]):
         is_signal, weight = len(conv.kernel) == 1, float_weight(conv.weight, edit.program)
         rows = edit.emit(_windows if is_signal else _patches, conv, conv.input)
         stored = edit.constant(weight.movedim(1, -1).flatten(1), "weight", [conv.weight])
-        y = edit.call(torch.ops.aten.linear.default, rows, stored, conv.bias)
+        y = edit.call(torch.ops.aten.linear.default, rows, stored, *filter(None, [conv.bias]))
         edit.substitute(conv.node, edit.permute(y, (0, 2, 1) if is_signal else TO_FIRST))
 
 

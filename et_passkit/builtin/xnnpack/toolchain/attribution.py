@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from executorch.exir import ExecutorchProgramManager
 from torch.fx import Node
 
 from et_passkit import OperatorCost
 from et_passkit.accuracy.execution import DELEGATE, delegate_of
 from et_passkit.engine import Program, op_name
+from et_passkit.engine.ops import spelling
 
 _LAYER = "convolution linear addmm mm batch_norm"  # A 1x1 convolution runs as a linear layer.
 _NODES = {
@@ -37,8 +37,8 @@ _NODES = {
     "constant pad": "pad",
 }
 # The backend adds, merges and drops the light operators, so the heavy ones decide what is what.
-_WEIGHTS = {_LAYER: 100, "bmm": 100, "permute": 1}
-_USUAL_WEIGHT = 5
+_WEIGHTS = {DELEGATE: 10_000, _LAYER: 100, "bmm": 100, "permute": 1}
+_USUAL_WEIGHT, _KERNEL = 5, "native_call_"
 
 
 class Event(NamedTuple):
@@ -50,44 +50,46 @@ class Event(NamedTuple):
     ticks: int
 
 
-def operator_costs(
-    built: ExecutorchProgramManager, name: str, events: Sequence[Event], total: float
-) -> list[OperatorCost]:
+def operator_costs(program: Program, events: Sequence[Event], total: float) -> list[OperatorCost]:
     """Tracing slows a call, so the times are scaled to ``total``."""
-    program, handles = Program(built.exported_program(name)), built.debug_handle_map[name]
-    calls = (node for node in program.nodes() if node.op == "call_function")
-    nodes = {n.meta.get("debug_handle"): n for n in calls if op_name(n) not in ("getitem", "alloc")}
-    unit = total / max(sum(event.ticks for event in events if event.name.endswith("_CALL")), 1)
-    costs = []
-    for instruction, grouped in itertools.groupby(events, lambda event: event.instruction):
-        own, handle = list(grouped), handles.get(instruction)
-        if (node := nodes.get(handle[0] if isinstance(handle, list) else handle)) is None:
-            continue
+    calls = [list(own) for _, own in itertools.groupby(events, lambda event: event.instruction)]
+    calls = [call for call in calls if _ticks(call)]
+    unit, costs = total / max(sum(map(_ticks, calls)), 1), []
+    for position, node in sorted(_aligned(list(map(_kind, calls)), program, spelling).items()):
         if op_name(node) == DELEGATE:
-            inside = Program(delegate_of(node).original_module)
-            costs += _in_delegate(inside, [event for event in own if event.kernel], unit)
+            inside = [event for event in calls[position] if event.kernel]
+            costs += _in_delegate(Program(delegate_of(node).original_module), inside, unit)
         else:
-            ticks = sum(event.ticks for event in own if event.name == "OPERATOR_CALL")
-            costs.append(OperatorCost(node, ticks * unit))
+            costs.append(OperatorCost(node, _ticks(calls[position]) * unit))
     return costs
+
+
+def _ticks(call: list[Event]) -> int:
+    return sum(event.ticks for event in call if event.name in ("OPERATOR_CALL", "DELEGATE_CALL"))
+
+
+def _kind(call: list[Event]) -> str:
+    kernels = (e.name.removeprefix(_KERNEL) for e in call if e.name.startswith(_KERNEL))
+    is_delegate = any(event.name == "DELEGATE_CALL" for event in call)
+    return DELEGATE if is_delegate else next(kernels, "").partition(".")[0]
 
 
 def _in_delegate(program: Program, events: list[Event], unit: float) -> Iterator[OperatorCost]:
     """What matches no node, such as the backend's own transposes, goes with the next that does."""
-    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
     kinds = [event.kernel.partition(" (")[0].partition(" #")[0].lower() for event in events]
-    found = _aligned([_NODES.get(kind, kind) for kind in kinds], nodes)
-    node = found[max(found)] if found else nodes[-1]
+    found = _aligned([_NODES.get(kind, kind) for kind in kinds], program, op_name)
+    node = found[max(found)] if found else program.outputs()[0]
     for position in reversed(range(len(events))):
         node = found.get(position, node)
         yield OperatorCost(node, events[position].ticks * unit, is_guessed=position not in found)
 
 
-def _aligned(kinds: list[str], nodes: list[Node]) -> dict[int, Node]:
-    """The heaviest common subsequence. Each kind lists the `op_name`s that it may come from."""
-    names = np.array(list(map(op_name, nodes)))
+def _aligned(kinds: list[str], program: Program, name: Callable[[Node], str]) -> dict[int, Node]:
+    """The heaviest common subsequence. Each kind lists the names of the nodes that it may be."""
+    nodes = [node for node in program.nodes() if node.op == "call_function"]
+    names = np.array(list(map(name, nodes)), str)
     gains = {k: np.isin(names, k.split()) * _WEIGHTS.get(k, _USUAL_WEIGHT) for k in set(kinds)}
-    best = np.zeros((len(kinds) + 1, len(nodes) + 1), np.int32)
+    best = np.zeros((len(kinds) + 1, len(nodes) + 1), np.int64)
     for row, kind in enumerate(kinds):
         taken = np.maximum(best[row, 1:], best[row, :-1] + gains[kind])
         best[row + 1, 1:] = np.maximum.accumulate(taken)

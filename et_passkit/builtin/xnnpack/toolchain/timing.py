@@ -32,13 +32,13 @@ class RuntimeTime(CostModel):
         program = Program(method.program)
         if any(delegate.backend_id != "XnnpackBackend" for delegate in delegates_of(program)):
             return None
-        built = method.serialise()
+        pte = method.serialise().buffer
         inputs = list(map(stored_as, method.inputs, map(value, program.user_inputs())))
         try:
-            total, trace = isolated(lambda: _run(built.buffer, method.name, inputs), CALL_SECONDS)
+            total, trace = isolated(lambda: _run(pte, method.name, inputs), CALL_SECONDS)
         except ToolError:  # The check of accuracy says why the program does not run.
             return None
-        costs = operator_costs(built, method.name, _events(trace), total)
+        costs = operator_costs(program, _events(trace), total)
         return Estimate(total, "ms", operators=costs, is_timed=True)
 
 
