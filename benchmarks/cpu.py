@@ -123,7 +123,8 @@ def quantized() -> None:
         expected = [task.model(*batch) for batch in task.tests]
         for key, run in runners.items():
             actual = [run(batch).clone() for batch in task.tests]
-            score = f"{task.metric} {task.score(expected, actual):.3f} ({task.score(expected, expected):.3f})"
+            got, best = (task.score(expected, own) for own in (actual, expected))
+            score = f"{task.metric} {got:.3f} ({best:.3f})"
             decibels = f"{sqnr_db(torch.cat(expected), torch.cat(actual)):.1f}"
             rows.append((name, preset, key, *(f"{own[key]:.2f}" for own in times), decibels, score))
     header = "", "preset", "", "ms, 1 thread", "ms, 2 threads", "SQNR", "task (in float)"

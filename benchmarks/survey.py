@@ -1,4 +1,4 @@
-"""Lower many small models in int8 or in float, each under a time limit, and keep how each came out."""
+"""Lower many small models in int8 or float, each under a time limit, and keep the outcomes."""
 
 from __future__ import annotations
 

@@ -276,8 +276,8 @@ def test_a_tied_head_is_stored_once_and_quantized_by_a_dynamic_preset():
         lambda: torch.arange(6)[None],
         a=lambda: nn.Embedding(2000, 64),
     )
-    for quantizer, width in ((None, 4), ("dynamic-w8", 1)):
-        *_, edge = lowered(model, "linear_products", quantizer=quantizer)
+    for name, preset, width in (("linear", None, 4), ("quantize", "dynamic-w8", 1)):
+        *_, edge = lowered(model, f"{name}_products", quantizer=preset)
         assert len(edge.to_executorch().buffer) < 1.3 * width * 2000 * 64
 
 

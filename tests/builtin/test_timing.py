@@ -58,7 +58,7 @@ def test_tune_leaves_the_defaults_only_for_more_than_noise(monkeypatch, time, is
     tuning = et_passkit.tune(*build(), "xnnpack", progress=False)
     assert [trial.label for trial in tuning.trials[1:]] == ["defaults", "-xnnpack.average_planes"]
     assert (tuning.best is tuning.trials[1]) == is_default
-    assert tuning.best.cost.cpu_operators == (0 if is_default else 2)
+    assert tuning.best.cost.cpu_operators == (0 if is_default else 1)
 
 
 @pytest.mark.parametrize(("in_int8", "chosen"), [(0.5, "int8"), (2.0, "float")])

@@ -27,6 +27,14 @@ _LINEAR = ["aten.linear.default"]
 LINEAR_PRODUCTS = _pass(
     "linear_products", "Write a product with a weight as a linear layer", emits=_LINEAR
 )
+# Quantized, such a product is less exact than in stock's int8. The dynamic presets ask for that.
+QUANTIZE_PRODUCTS = PassSpec(
+    "xnnpack.quantize_products",
+    LINEAR_PRODUCTS.factory,
+    summary="Write a product with a weight as a linear layer, before the quantizer looks for those",
+    before=["xnnpack.split_projections"],
+    default=False,
+)
 CENTER_FEATURES = _pass(
     "center_features",
     "Take what is always large out of a token before it is rounded, and into the bias",
@@ -51,8 +59,7 @@ BEFORE_QUANTIZATION = [
     _pass(
         "store_computed_weights", "Store a layer's weight that is computed from others", _CLEANUP
     ),
-    # Quantized, such a product is less exact than stock's. The dynamic presets ask for that.
-    replace(LINEAR_PRODUCTS, default=False, before=["xnnpack.split_projections"]),
+    QUANTIZE_PRODUCTS,
     _pass(
         "split_projections",
         "Give each part of a linear layer that is split a layer of its own",
@@ -187,7 +194,7 @@ def declare_parts(context: Context) -> list[Part | Preset]:
         factory = f"{__name__}.toolchain.presets:{name.replace('-', '_')}"
         return Preset(name, summary, quantizer=factory, **fields)
 
-    dynamic = {"passes": [CENTER_FEATURES.name, LINEAR_PRODUCTS.name]}
+    dynamic = {"passes": [CENTER_FEATURES.name, QUANTIZE_PRODUCTS.name]}
     masks = {"core.bound_masks": {"expands_attention": False}}
     return [
         preset("int8", VENDORS_INT8.summary, passes=list(masks), options=masks),

@@ -1,4 +1,4 @@
-"""``xnnpack.linear_products``"""
+"""``xnnpack.linear_products``, which before quantization is ``xnnpack.quantize_products``"""
 
 from __future__ import annotations
 

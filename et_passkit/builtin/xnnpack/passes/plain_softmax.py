@@ -54,7 +54,7 @@ class PlainSoftmax(Rewrite[list[Attention]]):
 
     def match(self, node: Node, program: Program) -> list[Attention] | None:
         if (first := _attention(node, program)) is None or first.mask is None:
-            return first and [first]
+            return [first] if first else None
         later = (_attention(own, program) for own in program.find(self.anchors) if own > node)
         return [first, *(own for own in later if own and own.mask is first.mask)]
 

@@ -44,11 +44,11 @@ class SlicePicks(Rewrite[tuple[Node, Step]]):
         if op_name(node) == "upsample_nearest2d":
             require(factors, "it does not repeat each pixel alike")
             require(sizes[1] != -1, "its channels are dynamic")
-            return node, partial(_repeated_pixels, sizes, *factors)
+            return node, partial(_repeated_pixels, sizes, factors)
         ((axis, positions),) = picks.items()
         require(-1 not in sizes, "XNNPACK slices no tensor of dynamic size")
         if factors:
-            return node, partial(_repeated, axis, *factors)
+            return node, partial(_repeated, axis, factors[0])
         if len(ranges := progressions(positions)) == 1 and ranges[0].step > 1:
             return node, partial(_strided, axis, ranges[0])
         require(len(runs(positions)) <= _MOST_SLICES, f"it would take over {_MOST_SLICES} slices")
@@ -69,8 +69,8 @@ def _factors(picks: Picks, sizes: list[int]) -> list[int]:
     return factors if is_even else []
 
 
-def _repeated_pixels(sizes: list[int], down: int, across: int, image: Tensor) -> Tensor:
-    batch, channels, height, width = sizes
+def _repeated_pixels(sizes: list[int], factors: list[int], image: Tensor) -> Tensor:
+    (batch, channels, height, width), (down, across) = sizes, factors
     pixels = image.permute(TO_LAST).reshape(-1, 1, width, 1, channels)
     repeated = pixels * torch.ones(down, 1, across, 1)
     return repeated.reshape(batch, height * down, width * across, channels).permute(TO_FIRST)

@@ -54,7 +54,7 @@ def operator_costs(program: Program, events: Sequence[Event], total: float) -> l
     """Tracing slows a call, so the times are scaled to ``total``."""
     calls = [list(own) for _, own in itertools.groupby(events, lambda event: event.instruction)]
     calls = [call for call in calls if _ticks(call)]
-    unit, costs = total / max(sum(map(_ticks, calls)), 1), []
+    unit, costs = total / max(sum(map(_ticks, calls)), 1), list[OperatorCost]()
     for position, node in sorted(_aligned(list(map(_kind, calls)), program, spelling).items()):
         if op_name(node) == DELEGATE:
             inside = [event for event in calls[position] if event.kernel]
