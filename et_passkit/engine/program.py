@@ -139,7 +139,7 @@ class Program:
             part = pending.pop()
             if part.op != "call_function":
                 name = self.state_name(part)
-                if name is None or name in self.mutated:
+                if name is None or name in self.mutated or name in self._trained_on_device:
                     return None
             elif not is_pure(part) or self.is_written(part):
                 return None
@@ -185,6 +185,12 @@ class Program:
         """Those that the caller gets, without the new values of state."""
         pairs = zip(self.outputs(), self.write_backs(), strict=True)
         return [node for node, target in pairs if target is None]
+
+    @functools.cached_property
+    def _trained_on_device(self) -> frozenset[str | None]:
+        """The weights whose gradients the program returns, so that an optimizer changes them."""
+        specs = self.exported.graph_signature.output_specs if self.exported else ()
+        return frozenset(s.target for s in specs if s.kind == OutputKind.GRADIENT_TO_PARAMETER)
 
     @functools.cached_property
     def _input_specs(self) -> dict[str, InputSpec]:

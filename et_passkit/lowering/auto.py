@@ -44,6 +44,7 @@ _MARGIN_DB = 0.3  # A mix aims this far above the budget, because the backend ro
 _LAST_MARGIN_DB = 0.7  # No lowering is left to mend a miss.
 _DOUBT_DB = 0.5  # This near the budget when fake-quantized, plain int8 is worth a lowering.
 _LEAST_GAIN = 0.01  # The share of the cost for which another lowering is made.
+_SHORTEST_MS = 0.2  # A timing below this is mostly of the call, and not of the layers.
 _PLOTTED_DB = range(-9, 19, 3)  # Other budgets, from the one given, whose mixes are predicted.
 
 
@@ -125,7 +126,7 @@ class _Auto:
         ):
             yield [_Proposal(INT8, SavedMix(INT8, self._holds_out))]
             # On a CPU, float may be faster than int8, and a timing shows that.
-            is_done = not (wide and self._cost(trials[-1]).is_timed)
+            is_done = not (wide and self._cost(trials[-1]).is_timed and self._trusts_estimates)
             if self._meets_budget(trials[-1]) and is_done:
                 yield from self._mixes(trials[-1], self._made(trials[-1]).unfolded)
                 return
@@ -164,7 +165,8 @@ class _Auto:
             self._made(start).estimate,
         )
         assert route.scheme and unfolded
-        costs = [cost for cost in estimate.operators if not cost.is_guessed] if estimate else []
+        operators = estimate.operators if estimate and self._trusts_estimates else ()
+        costs = [cost for cost in operators if not cost.is_guessed]
         if all(
             s.name != COARSEN_WEIGHTS
             for s in route.vendors[0].schedule.adding([FEWER_LEVELS]).steps
@@ -210,6 +212,13 @@ class _Auto:
         except CannotRun:  # The lowering will say why nothing can be measured.
             return math.inf
 
+    @property
+    def _trusts_estimates(self) -> bool:
+        """Our own count of a whole model does not know the layers' widths. The planner's does."""
+        first = self._made(self._search.trials[0]).estimate
+        is_brief = first and first.unit == "ms" and first.is_timed and first.value < _SHORTEST_MS
+        return not (is_brief or (first and first.unit == counting.UNIT))
+
     def _made(self, trial: _Trial) -> Method:
         return history_of(trial.result).unit.methods[self._method.name]
 
@@ -233,7 +242,8 @@ class _Auto:
         cost, planner = trial.result.report.cost, self._planner
         assert cost is not None
         estimates = [self._made(one).estimate for one in self._search.trials if not one.error]
-        if planner is None or all(estimate and estimate.operators for estimate in estimates):
+        are_by_operator = all(estimate and estimate.operators for estimate in estimates)
+        if planner is None or (are_by_operator and self._trusts_estimates):
             return replace(cost, estimate=cost.estimate or 0.0)
         saving = planner.saving(_moves_of(trial, planner))
         return replace(cost, estimate=planner.cost - saving, unit=counting.UNIT, is_timed=False)

@@ -168,7 +168,8 @@ def test_one_whose_classes_do_not_is_refused():
 
 def test_auto_searches_under_a_limit():
     model, calibration, validation = task(170.0)
-    edge = lowered(model, calibration, validation, quantizer="auto", limits={"top1": "float-3%"})
+    options = {"quantizer": "auto", "limits": {"top1": "float-3%"}, "cost_model": "operations"}
+    edge = lowered(model, calibration, validation, **options)
     plain, *others = (c for c in edge.report.quantization.candidates if c.is_lowered)
     assert plain.label == "int8" and scores(edge)["top1"].lowered >= 0.72
     assert [c.label for c in others if c.is_chosen] in (["mix 1"], ["mix 2"])

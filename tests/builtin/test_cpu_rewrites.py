@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from executorch.exir import to_edge
 from torch import nn
 from torch.export import Dim
+from torch.export.experimental import _export_forward_backward
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
 
 import et_passkit
+from et_passkit.engine import Program
 from et_passkit.testing import Case, assert_pass, trained
 from et_passkit.verification.noise import sqnr_db
 
@@ -293,3 +296,11 @@ def test_a_tied_head_is_stored_once_and_quantized_by_a_dynamic_preset():
 def test_an_operator_that_the_runtime_lacks_is_restated(model):
     module, inputs, edge = lowered(model)
     assert_same(module, edge, inputs)
+
+
+def test_a_weight_that_the_device_trains_is_no_constant():
+    model = case("", lambda m, x: (x * m.a.exp()).sum(), a=lambda: nn.Parameter(torch.ones(10)))
+    program, plan = torch.export.export(*model.build()), et_passkit.plan("xnnpack")
+    for given, is_computed in ((program, False), (_export_forward_backward(program), True)):
+        edge = plan.transform(to_edge(given))
+        assert bool(Program(edge.exported_program()).find({"exp"})) == is_computed

@@ -61,12 +61,21 @@ def test_tune_leaves_the_defaults_only_for_more_than_noise(monkeypatch, time, is
     assert tuning.best.cost.cpu_operators == (0 if is_default else 1)
 
 
-@pytest.mark.parametrize(("in_int8", "chosen"), [(0.5, "int8"), (2.0, "float")])
-def test_auto_takes_int8_only_if_it_is_faster(monkeypatch, in_int8, chosen):
-    taking(monkeypatch, in_int8, 1.0, 3.0)
+def searched():
     model, inputs = build()
     batches = [(torch.randn_like(inputs[0]),) for _ in range(8)]
     options = {"quantizer": "auto", "calibration": batches, "min_sqnr_db": 10, "progress": False}
-    account = et_passkit.lower(model, inputs, "xnnpack", **options).report.quantization
+    return et_passkit.lower(model, inputs, "xnnpack", **options).report.quantization
+
+
+@pytest.mark.parametrize(("in_int8", "chosen"), [(0.5, "int8"), (2.0, "float")])
+def test_auto_takes_int8_only_if_it_is_faster(monkeypatch, in_int8, chosen):
+    taking(monkeypatch, in_int8, 1.0, 3.0)
+    account = searched()
     assert [one.label for one in account.candidates if one.is_chosen] == [chosen]
     assert {choice.preset for choice in account.choices} == {chosen}
+
+
+def test_auto_counts_where_a_timing_is_too_brief(monkeypatch):
+    taking(monkeypatch, 0.05)
+    assert searched().unit == "weighted operations"

@@ -159,9 +159,11 @@ def one_column_raised(m, x):
 )
 def test_in_int8_it_runs_only_with_its_guard(guard, forward):
     model, options = case("", forward), {"quantizer": "int8"}
-    assert shipped(model.build(), **options)[0] > 30
+    hiding = ["xnnpack.fold_constants", "xnnpack.respell_floats"]  # They reword these models.
+    for disable in ([], hiding):
+        assert shipped(model.build(), **options, disable=disable)[0] > 30
     with pytest.raises(RuntimeError, match=r"Failed to load|execute\(\) failed"):
-        shipped(model.build(), **options, disable=[guard])
+        shipped(model.build(), **options, disable=[guard, *hiding])
 
 
 def beside_a_linear_layer(m, x):

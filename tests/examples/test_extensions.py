@@ -1,6 +1,7 @@
 """`examples/extensions`, installed as a user would install it."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -71,7 +72,8 @@ def test_installing_it_changes_no_result(site, monkeypatch):
     after, _ = measured(quantizer="int8")
     assert after.to_executorch().buffer == before.to_executorch().buffer
     assert after.report.accuracy == before.report.accuracy
-    assert after.report.cost == before.report.cost
+    assert replace(after.report.cost, estimate=0) == replace(before.report.cost, estimate=0)
+    assert after.report.cost.unit == "ms"
 
 
 def test_five_bits_make_a_smaller_download(installed):

@@ -36,6 +36,7 @@ class Planted(nn.Module):
 def search(model, batches, target, budget_db, **options):
     plan = target if isinstance(target, et_passkit.Plan) else et_passkit.plan(target)
     options = {"calibration": batches[:6], "validation": batches[6:9]} | options
+    options |= {"cost_model": "operations"} if target == "xnnpack" else {}  # No timing.
     edge = et_passkit.lower(
         model, batches[0], plan, quantizer="auto", min_sqnr_db=budget_db, **options
     )

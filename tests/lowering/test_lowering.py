@@ -64,7 +64,8 @@ UP_TO_32 = ({0: Dim.AUTO(max=32)},)
 
 
 @pytest.mark.parametrize("target", ["xnnpack", "core"])
-def test_a_program_takes_the_largest_batch_that_was_declared(target):
+def test_a_program_takes_the_largest_batch_that_was_declared(target, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)  # On AMD, QNN's tests turn it off.
     model, x = Gated(nn.Conv2d(4, 8, 1), nn.Conv2d(8, 8, 3)), torch.randn(32, 4, 16, 6)
     edge = et_passkit.lower(model, (x[:2].clone(),), target, dynamic_shapes=UP_TO_32)
     program = Runtime.get().load_program(edge.to_executorch().buffer)

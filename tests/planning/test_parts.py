@@ -33,7 +33,7 @@ def listed(target):
         (U55, "int8 a16w8 a8w4", "tosa", "vela operations"),
         ("arm:cortex-m55", "int8", "reference-kernels", "operations"),
         (HTP, "int8 a16w8 a16w8e8 a16w4 a8w4 w8 fp16", "emulator", "ddr operations"),
-        ("xnnpack", "int8 dynamic-w8 dynamic-w4 embedding", "runtime", "operations"),
+        ("xnnpack", "int8 dynamic-w8 dynamic-w4 embedding", "runtime", "time operations"),
     ],
 )
 def test_a_chip_lists_only_what_it_has(target, presets, simulator, cost_models):

@@ -27,6 +27,10 @@ ACTIVATION_KEY = Internal(
     f"{_BACKEND}._passes:FuseActivationPass.FUSED_ACTIVATION_TAG",
     "The audit applies a fused clamp, whose key has no public name",
 )
+CHANNELS_LAST_KEY = Internal(
+    f"{_BACKEND}._passes:ChannelsLastTaggedReshapePass.XNN_NHWC_NODE",
+    "xnnpack.cancel_transposes reads and sets how a tensor is stored, whose key has no public name",
+)
 EMBEDDING_BYTE = Internal(
     "executorch.exir.passes._quant_patterns_and_replacements:embedding_byte",
     "Only importing this module defines the operator that xnnpack.fuse_embedding makes",

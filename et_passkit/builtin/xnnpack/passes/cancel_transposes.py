@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from executorch.backends.xnnpack._passes import ChannelsLastTaggedReshapePass
 from torch.fx import Node
 
+from et_passkit.builtin.xnnpack import patches
 from et_passkit.builtin.xnnpack.passes.runs import (
     Merged,
     Transpose,
@@ -29,7 +29,7 @@ from et_passkit.engine import (
 )
 from et_passkit.engine.quantization import qparams_of
 
-_IS_LAST = ChannelsLastTaggedReshapePass.XNN_NHWC_NODE
+_IS_LAST = patches.CHANNELS_LAST_KEY.load()
 _READS_LAST, _IS_STRIDED = "xnnpack.reads_channels_last", "xnnpack.is_strided"
 _MOST_RUNS = 4  # A pixel shuffle in one transpose of five axes takes longer than in two.
 _RESHAPES = ("view", "squeeze", "unsqueeze")

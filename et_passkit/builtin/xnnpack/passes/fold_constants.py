@@ -56,8 +56,8 @@ def _read_constants(program: Program, too_large: set[Node]) -> list[Node]:
     """The computed constants that something else reads, in the graph's order."""
     weights: dict[Node, set[Node]] = {}  # For each constant, the stored tensors that it comes from.
     for node in program.graph.nodes:
-        if (name := program.state_name(node)) is not None:
-            if name not in program.mutated and is_real(program.stored(node)):
+        if program.state_name(node) is not None:
+            if program.is_constant(node) and is_real(program.stored(node)):
                 weights[node] = {node}
         elif _is_foldable(node) and all(source in weights for source in _sources(node)):
             weights[node] = set().union(*(weights[source] for source in _sources(node)))

@@ -102,10 +102,10 @@ def _attention(softmax: Node, program: Program) -> Attention | None:
     args = arguments(masked)
     if op_name(masked) != "add" or args["alpha"] != 1 or not is_tensor(args["other"]):
         return None
-    scores, mask = args["input"], _narrowest(args["other"], program)
-    is_whole = _is_product(scores) and same_shape(shape(scores), shape(masked)) and shape(mask)
-    is_known = value(mask).dtype in (torch.bool, torch.float32)
-    return Attention(scores, mask, result) if is_whole and is_known else None
+    scores, mask = args["input"], args["other"]
+    is_whole = _is_product(scores) and same_shape(shape(scores), shape(masked))
+    is_added = value(mask).dtype == torch.float32 and shape(mask)
+    return Attention(scores, _narrowest(mask, program), result) if is_whole and is_added else None
 
 
 def _guarded(softmax: Node) -> Node | None:
@@ -144,7 +144,12 @@ def _narrowest(mask: Node, program: Program) -> Node:
         return known is not None and bool((known == number).all())
 
     name, sources = op_name(mask), [n for n in mask.args if isinstance(n, Node)]
-    if name == "where" and is_all(sources[1], 0) and is_all(sources[2], -math.inf):
+    if (
+        name == "where"
+        and shape(sources[0])
+        and is_all(sources[1], 0)
+        and is_all(sources[2], -math.inf)
+    ):
         return _narrowest(sources[0], program)
     if name == "expand" and shape(sources[0]):
         return _narrowest(sources[0], program)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch.fx import Node
 
 from et_passkit.engine import Editor, Program, Rewrite, arguments, float_weight
+from et_passkit.quantization.layers import is_qdq
 
 
 class StoreComputedWeights(Rewrite[list[Node]]):
@@ -18,7 +19,7 @@ class StoreComputedWeights(Rewrite[list[Node]]):
 
     def match(self, node: Node, program: Program) -> list[Node] | None:
         given = [own for own in map(arguments(node).get, ("weight", "bias")) if own]
-        computed = [own for own in given if own.op == "call_function"]
+        computed = [own for own in given if own.op == "call_function" and not is_qdq(own)]
         return computed if computed and all(map(program.is_constant, given)) else None
 
     def check(self, computed: list[Node], program: Program) -> None:
