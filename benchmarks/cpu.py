@@ -41,7 +41,7 @@ _ABLATED = {
 
 def _pte(model: nn.Module, inputs: runtimes.Inputs, **options: Any) -> bytes:
     with silenced():
-        edge, _ = et_passkit.measure(model, inputs, "xnnpack", validation=False, **options)
+        edge = et_passkit.lower(model, inputs, "xnnpack", validation=False, **options)
         return edge.to_executorch().buffer
 
 

@@ -40,7 +40,9 @@ def on_executorch(programs: Mapping[str, bytes], threads: int) -> dict[str, Runn
 
 
 def onnx_file(model: nn.Module, inputs: Inputs, folder: Path) -> Path:
-    torch.onnx.export(model, inputs, file := folder / "model.onnx", verbose=False)
+    torch.onnx.export(
+        model, inputs, file := folder / "model.onnx", verbose=False, external_data=False
+    )
     return file
 
 
@@ -93,8 +95,16 @@ def on_litert(file: Path, threads: int) -> Runner:
     from ai_edge_litert.interpreter import Interpreter
 
     run = Interpreter(str(file), num_threads=threads).get_signature_runner()
-    names = sorted(run.get_input_details())
-    return lambda inputs: torch.from_numpy(next(iter(run(**_feed(names, inputs)).values())))
+    ports = dict(sorted(run.get_input_details().items()))
+
+    def call(inputs: Inputs) -> Tensor:
+        feed = {
+            name: x.astype(ports[name]["dtype"], copy=False)
+            for name, x in _feed([*ports], inputs).items()
+        }
+        return torch.from_numpy(next(iter(run(**feed).values())))
+
+    return call
 
 
 def milliseconds(

@@ -15,6 +15,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+# In this order. Otherwise XNNPACK asks PyTorch's copy of cpuinfo, and takes far slower kernels.
+import executorch.extension.pybindings.portable_lib
 import executorch.kernels.quantized  # noqa: F401  Registers the runtime's quantize kernels.
 import torch
 from executorch.runtime import Runtime

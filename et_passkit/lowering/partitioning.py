@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-import executorch.kernels.quantized  # noqa: F401  to_executorch needs these for q/dq on the CPU.
 from executorch import exir
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.export import ExportedProgram
 
+from et_passkit.accuracy import runtime  # noqa: F401  to_executorch needs its kernels for q/dq.
 from et_passkit.accuracy.execution import delegates_of
 from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.spec import EDGE_STAGES

@@ -1,5 +1,8 @@
 """The cost model that times the runtime. Nothing here depends on how long anything takes."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +12,7 @@ from et_passkit.builtin.xnnpack.toolchain import timing
 from et_passkit.builtin.xnnpack.toolchain.attribution import Event, operator_costs
 from et_passkit.engine import Program
 from et_passkit.quantization.layers import layer_of
+from support import ROOT
 
 pytestmark = pytest.mark.main_version
 
@@ -79,3 +83,16 @@ def test_auto_takes_int8_only_if_it_is_faster(monkeypatch, in_int8, chosen):
 def test_auto_counts_where_a_timing_is_too_brief(monkeypatch):
     taking(monkeypatch, 0.05)
     assert searched().unit == "weighted operations"
+
+
+def test_the_runtime_is_loaded_before_the_quantized_kernels():
+    """The other way round, XNNPACK misreads the CPU's features and is five times slower."""
+    script = "import sys, et_passkit.accuracy.runtime; print(*sys.modules)"
+    names = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    runtime, kernels = (
+        "executorch.extension.pybindings.portable_lib",
+        "executorch.kernels.quantized",
+    )
+    assert names.index(runtime) < names.index(kernels)
+    sources = [*ROOT.glob("et_passkit/**/*.py"), *ROOT.glob("plugins/*/et_passkit_*/**/*.py")]
+    assert [file.name for file in sources if kernels in file.read_text()] == ["runtime.py"]

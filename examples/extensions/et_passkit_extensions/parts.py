@@ -7,6 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import executorch.extension.pybindings.portable_lib  # First, or XNNPACK takes slow kernels.
 import executorch.kernels.quantized  # noqa: F401  Registers the runtime's quantize kernels.
 import numpy as np
 import torch
