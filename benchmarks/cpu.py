@@ -24,18 +24,17 @@ from et_passkit.reporting.tables import format_table
 from et_passkit.verification.noise import sqnr_db
 
 _THREADS = 1, 2
+_UNFOLD = "xnnpack.unfold_convolutions"
 _ABLATED = {
-    "core.split_linear": "deit swin torch_encoder",
-    "xnnpack.plain_softmax": "whisper",
-    "xnnpack.average_rows": "convnext deit",
-    "xnnpack.average_planes": "unet_block",
-    "xnnpack.split_depthwise": "convnext conformer_block",
-    "xnnpack.fold_resizes": "unet_block",
-    "xnnpack.slice_picks": "unet_block",
-    "xnnpack.unfold_convolutions": "whisper deit convnext wav2vec2",
-    "xnnpack.cancel_transposes": "convnext",
-    "xnnpack.keep_channels_last": "convnext",
-    "xnnpack.sink_permutes": "whisper",
+    "whisper": ["xnnpack.plain_softmax", _UNFOLD],
+    "deit": ["core.split_linear", _UNFOLD],
+    "swin": ["core.split_linear", "xnnpack.slice_picks"],
+    "convnext": [
+        *("xnnpack.average_rows", "xnnpack.split_depthwise", _UNFOLD),
+        *("xnnpack.cancel_transposes", "xnnpack.keep_channels_last"),
+    ],
+    "unet_block": ["xnnpack.average_planes", "xnnpack.fold_resizes"],
+    "decoder_block": ["xnnpack.sink_permutes"],
 }
 
 
@@ -91,12 +90,12 @@ def others() -> None:
 def passes() -> None:
     """The time without one pass, as a ratio to the time with all, on one thread."""
     rows = []
-    for name, models in _ABLATED.items():
-        for model_name in models.split():
-            model, inputs = cpu_models.built(model_name)
-            programs = {"all": _pte(model, inputs), "less": _pte(model, inputs, disable=[name])}
-            times = runtimes.milliseconds(runtimes.on_executorch(programs, 1), inputs)
-            rows.append((name, model_name, f"{times['less'] / times['all']:.2f}"))
+    for model_name, names in _ABLATED.items():
+        model, inputs = cpu_models.built(model_name)
+        programs = {name: _pte(model, inputs, disable=[name]) for name in names}
+        runners = runtimes.on_executorch({"": _pte(model, inputs), **programs}, 1)
+        times = runtimes.milliseconds(runners, inputs)
+        rows += [(name, model_name, f"{times[name] / times['']:.2f}") for name in names]
     print(format_table(("without", "model", "time"), rows), flush=True)
 
 

@@ -79,6 +79,11 @@ def conformer_block() -> Subject:
     return nn.Sequential(*gate, *mix, nn.Conv1d(144, 144, 1)), (torch.randn(1, 144, 250),)
 
 
+def decoder_block() -> Subject:
+    layers = nn.Upsample(scale_factor=2), nn.Conv2d(32, 32, 3, padding=1), nn.SiLU()
+    return nn.Sequential(*layers, nn.Conv2d(32, 32, 1)), (torch.randn(1, 32, 48, 48),)
+
+
 def resnet18() -> Subject:
     return torchvision.models.resnet18(), _image(160)
 
@@ -93,7 +98,8 @@ HEADLINE: dict[str, Callable[[], Subject]] = {
     "unet_block": unet_block,
 }
 OTHERS: dict[str, Callable[[], Subject]] = {
-    **{model.__name__: model for model in (wav2vec2, t5, torch_encoder, conformer_block, resnet18)},
+    **{model.__name__: model for model in (wav2vec2, t5, torch_encoder)},
+    **{model.__name__: model for model in (conformer_block, decoder_block, resnet18)},
     "poolformer": _timm("poolformer_s12", 96),
     "mobilevit": _timm("mobilevit_xxs", 128),
     "efficientnet": _timm("efficientnet_b0", 160),

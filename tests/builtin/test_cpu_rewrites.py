@@ -93,13 +93,17 @@ WHOLE = {
         ),
     ],
     "unfold_convolutions": [
-        chain("patches", lambda: [conv(4, 32, (2, 3), stride=(2, 3)), nn.ReLU(), conv(32, 2, 2)]),
+        chain("wide patches", lambda: [conv(4, 32, (4, 8), stride=(4, 8))]),
+        chain(
+            "patches",
+            lambda: [conv(4, 32, (2, 3), stride=(2, 3)), nn.ReLU(), conv(32, 32, 2, stride=2)],
+        ),
         chain(
             "signal",
             lambda: [
-                nn.Conv1d(32, 32, 3, 1, 2, 2),
+                nn.Conv1d(32, 256, 3, 1, 2, 2),
                 nn.GELU(),
-                nn.Conv1d(32, 40, 4, 3, 1, bias=False),
+                nn.Conv1d(256, 256, 4, 3, 1, bias=False),
             ],
             (2, 32, 21),
         ),

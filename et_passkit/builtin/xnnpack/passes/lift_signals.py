@@ -24,7 +24,7 @@ from et_passkit.engine import (
 class LiftSignals(Rewrite[Convolution]):
     """XNNPACK's reshapes infer one size, so it refuses a signal of any batch and any length.
 
-    relu(conv1d(x, w))  ->  relu(conv2d(x[..., None], w[..., None])).squeeze(3)
+    relu(conv1d(x, w))  ->  relu(conv2d(x.unsqueeze(2), w.unsqueeze(2))).squeeze(2)
     """
 
     anchors = ("convolution",)
@@ -42,15 +42,15 @@ class LiftSignals(Rewrite[Convolution]):
 
     def replace(self, conv: Convolution, edit: Editor) -> None:
         assert conv.padding is not None
-        settings = (*conv.stride, 1), (*conv.padding, 0), (*conv.dilation, 1), conv.groups
-        weight = float_weight(conv.weight, edit.program)[..., None]
+        settings = (1, *conv.stride), (0, *conv.padding), (1, *conv.dilation), conv.groups
+        weight = float_weight(conv.weight, edit.program).unsqueeze(2)
         operands = edit.constant(weight, "weight", [conv.weight]), conv.bias
 
         def lifted(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return functional.conv2d(x.unsqueeze(3), weight, bias, *settings)
+            return functional.conv2d(x.unsqueeze(2), weight, bias, *settings)
 
         y, region = edit.emit(lifted, conv.input, *operands), [conv.node]
         user = only_user(conv.node)
         if user and op_name(user) in ("relu", "hardtanh"):  # A quantizer fuses these.
             y, region = edit.call_like(user, input=y), [conv.node, user]
-        edit.substitute(region[-1], edit.emit(torch.squeeze, y, 3), region)
+        edit.substitute(region[-1], edit.emit(torch.squeeze, y, 2), region)

@@ -23,7 +23,9 @@ from et_passkit.engine import (
 )
 
 # The input is copied once for each tap. Only a wide layer earns that back.
-_MOST_TAPS, _FEWEST_CHANNELS, _MOST_COPIED = 8, 32, 1 << 22
+_MOST_TAPS, _MOST_COPIED = 8, 1 << 22
+_FEWEST_INPUTS, _FEWEST_OUTPUTS, _FEWEST_FROM_PATCHES = 32, 256, 32
+_LONG_RUN = 8
 
 
 class UnfoldConvolutions(Rewrite[Convolution]):
@@ -42,8 +44,10 @@ class UnfoldConvolutions(Rewrite[Convolution]):
             return None
         is_tiling = conv.kernel == conv.stride and (conv.padding, conv.dilation) == ((0, 0), (1, 1))
         outputs, inputs, taps, *_ = shape(conv.weight)
-        is_signal = len(conv.kernel) == 1 and taps <= _MOST_TAPS and inputs >= _FEWEST_CHANNELS
-        is_wanted = (is_tiling or is_signal) and outputs >= _FEWEST_CHANNELS
+        is_signal = len(conv.kernel) == 1 and taps <= _MOST_TAPS and inputs >= _FEWEST_INPUTS
+        is_wanted = (is_tiling and outputs >= _FEWEST_FROM_PATCHES) or (
+            is_signal and outputs >= _FEWEST_OUTPUTS
+        )
         return conv if is_wanted and is_float_layer(conv, program) else None
 
     def check(self, conv: Convolution, program: Program) -> None:
@@ -55,7 +59,11 @@ class UnfoldConvolutions(Rewrite[Convolution]):
     def replace(self, conv: Convolution, edit: Editor) -> None:
         is_signal, weight = len(conv.kernel) == 1, float_weight(conv.weight, edit.program)
         rows = edit.emit(_windows if is_signal else _patches, conv, conv.input)
-        stored = edit.constant(weight.movedim(1, -1).flatten(1), "weight", [conv.weight])
+        stored = edit.constant(
+            (weight if _is_planar(conv) else weight.movedim(1, -1)).flatten(1),
+            "weight",
+            [conv.weight],
+        )
         y = edit.call(torch.ops.aten.linear.default, rows, stored, *filter(None, [conv.bias]))
         edit.substitute(conv.node, edit.permute(y, (0, 2, 1) if is_signal else TO_FIRST))
 
@@ -72,5 +80,13 @@ def _windows(conv: Convolution, x: Tensor) -> Tensor:
 def _patches(conv: Convolution, x: Tensor) -> Tensor:
     (batch, _, rows, columns), (height, width) = shape(conv.node), conv.kernel
     x = sliced(3, range(columns * width), sliced(2, range(rows * height), x))
-    tiles = x.permute(TO_LAST).reshape(batch * rows, height, columns, -1).transpose(1, 2)
+    if _is_planar(conv):
+        tiles = x.reshape(batch, -1, rows, height, columns, width).permute(0, 2, 4, 1, 3, 5)
+    else:
+        tiles = x.permute(TO_LAST).reshape(batch * rows, height, columns, -1).transpose(1, 2)
     return tiles.reshape(batch, rows, columns, -1)
+
+
+def _is_planar(conv: Convolution) -> bool:
+    """A transpose is quick if it moves long runs: of a patch's row, or else of channels."""
+    return len(conv.kernel) == 2 and conv.kernel[1] >= max(shape(conv.input)[1], _LONG_RUN)
