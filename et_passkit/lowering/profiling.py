@@ -18,9 +18,8 @@ def profile_of(estimate: Estimate | None) -> list[ProfileRow]:
     for cost in estimate.operators:
         lines[layer_of(cost.node)].append(cost)
     rows = [_row(layer, costs) for layer, costs in lines.items()]
-    if (rest := estimate.value - sum(row.estimate for row in rows)) >= min(
-        1, estimate.value / 1000
-    ):
+    rest = estimate.value - sum(row.estimate for row in rows)
+    if rest >= min(1, estimate.value / 1000):
         rows.append(ProfileRow(None, "", (), rest))
     return sorted(rows, key=lambda row: -row.estimate)
 
