@@ -50,6 +50,8 @@ class CenterFeatures(CalibratedPass[_Rows]):
     """
 
     keeps_meaning = False  # Inputs far smaller than the center lose digits.
+    # GPT-2's logits share a large offset. Its noise decides their SQNR, and no prediction sees it.
+    allowed_loss_db = 3.0
 
     def match(self, program: Program, calibration: Calibration) -> dict[Node, _Rows]:
         return {operand(layer): _Rows() for layer in _layers(program, calibration)}
