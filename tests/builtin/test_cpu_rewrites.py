@@ -181,6 +181,13 @@ def test_a_near_miss_stays(name, model):
     assert_pass(f"xnnpack.{name}", *model.build(), fires=False, on_runtime=False)
 
 
+def test_a_constant_that_is_too_large_to_store_is_named():
+    model = case("", lambda m, x: x + m.a.expand(600, 600), (1,), a=lambda: torch.ones(1))
+    report = et_passkit.lower(*model.build(), "xnnpack", only=["xnnpack.fold_constants"]).report
+    (remark,) = (remark for record in report.passes for remark in record.remarks)
+    assert remark.text == "not stored: it has 1,440,000 bytes"
+
+
 HEIGHT, WIDTH, BATCH = Dim("height", min=8, max=20), Dim("width", min=8, max=20), Dim("n", max=4)
 
 

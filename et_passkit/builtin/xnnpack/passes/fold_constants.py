@@ -37,23 +37,22 @@ class FoldConstants(GraphPass):
     """
 
     def run(self, draft: Draft) -> None:
-        if not _read_constants(draft.program, set()):
-            return
-        draft.open()
-        program, too_large, values = draft.program, set[Node](), dict[Node, Any]()
-        wanted = _read_constants(program, too_large)
-        for node in sorted(too_large):
+        wanted, too_large = _read_constants(draft.program)
+        if wanted and draft.open():
+            wanted, too_large = _read_constants(draft.program)  # The copy has other nodes.
+        for node in too_large:
             draft.remark(node, f"not stored: it has {_bytes(node):,} bytes")
+        values: dict[Node, Any] = {}
         for node in wanted:
-            _evaluate(node, program, values)
+            _evaluate(node, draft.program, values)
         for node in reversed(wanted):
             edit = draft.editor(node)
             edit.replace(node, edit.constant(values[node].clone(), "values", node.all_input_nodes))
             draft.rewrites += 1
 
 
-def _read_constants(program: Program, too_large: set[Node]) -> list[Node]:
-    """The computed constants that something else reads, in the graph's order."""
+def _read_constants(program: Program) -> tuple[list[Node], list[Node]]:
+    """The computed constants that something else reads: those to store, and those too large."""
     weights: dict[Node, set[Node]] = {}  # For each constant, the stored tensors that it comes from.
     for node in program.graph.nodes:
         if program.state_name(node) is not None:
@@ -61,7 +60,7 @@ def _read_constants(program: Program, too_large: set[Node]) -> list[Node]:
                 weights[node] = {node}
         elif _is_foldable(node) and all(source in weights for source in _sources(node)):
             weights[node] = set().union(*(weights[source] for source in _sources(node)))
-    constants, found = set(weights), []
+    constants, found, too_large = set(weights), [], []
     for node in reversed([node for node in weights if node.op == "call_function"]):
         readers = [user for user in users(node) if user not in constants]
         freed = (w for w in weights[node] if all(user in weights for user in users(w)))
@@ -69,10 +68,10 @@ def _read_constants(program: Program, too_large: set[Node]) -> list[Node]:
             constants.remove(node)
         elif readers and _bytes(node) - sum(map(_bytes, freed)) > _MOST_GROWTH:
             constants.remove(node)
-            too_large.add(node)
+            too_large.append(node)
         elif readers:
             found.append(node)
-    return found[::-1]
+    return found[::-1], too_large[::-1]
 
 
 def _is_foldable(node: Node) -> bool:
@@ -102,6 +101,7 @@ def _can_be_stored(node: Node, readers: list[Node]) -> bool:
 
 
 def _evaluate(start: Node, program: Program, values: dict[Node, Any]) -> None:
+    """Unlike `Program.constant` it takes expressions of any length, and runs shared parts once."""
     needed, pending = {start}, [start]
     while pending:
         fresh = set(_sources(pending.pop())) - needed - values.keys()
