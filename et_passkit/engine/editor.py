@@ -14,7 +14,7 @@ from torch.fx import Node, map_arg
 from et_passkit.engine import aliasing, forks, internals, tracing, values
 from et_passkit.engine.axes import inverse_permutation, normalize_axis
 from et_passkit.engine.internals import FakeTensorMode, OpOverload
-from et_passkit.engine.ops import arguments, by_schema, op_name, shape, users, value
+from et_passkit.engine.ops import arguments, by_schema, op_name, shape, users, value, without_absent
 from et_passkit.engine.program import Program
 from et_passkit.engine.quantization import QuantParams
 from et_passkit.engine.refusals import ProtectedNodeError
@@ -81,7 +81,7 @@ class Editor:
 
     def call(self, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
         """Call an ATen operator; in an edge graph its edge form. Or call a backend's own."""
-        return self._add(self._in_dialect(op), args, kwargs, self._anchor)
+        return self._add(self._in_dialect(op), without_absent(op, args), kwargs, self._anchor)
 
     def call_like(self, node: Node, **changes: Any) -> Node:
         """Call a node's operator again, with some `arguments` changed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -120,15 +120,19 @@ def by_schema(node: Node, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[
             args.append(argument)
         elif argument != parameter.default_value:
             kwargs[parameter.name] = argument
-    # XNNPACK counts a linear layer's arguments to see if it has a bias.
-    while len(args) > len(node.args) and args[-1] is None and _is_optional(op, len(args) - 1):
-        args.pop()
-    return tuple(args), kwargs
+    return without_absent(op, args, len(node.args)), kwargs
 
 
-def _is_optional(op: OpOverload, position: int) -> bool:
-    parameter = internals.schema(op).arguments[position]
-    return parameter.has_default_value() and parameter.default_value is None
+def without_absent(op: Any, args: Sequence[Any], fewest: int = 0) -> tuple[Any, ...]:
+    """Drop last arguments that are None by default too. XNNPACK counts them to find a bias."""
+    declared = internals.aten_op(op)
+    parameters, count = internals.schema(declared).arguments if declared else [], len(args)
+    while fewest < count <= len(parameters) and args[count - 1] is None:
+        last = parameters[count - 1]
+        if not last.has_default_value() or last.default_value is not None:
+            break
+        count -= 1
+    return tuple(args[:count])
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from torch.fx import Node
 from et_passkit.builtin.xnnpack.passes.floats import is_float
 from et_passkit.builtin.xnnpack.passes.means import plane_means, require_summable
 from et_passkit.builtin.xnnpack.passes.runs import view_sizes
+from et_passkit.builtin.xnnpack.passes.storage import TO_FIRST
 from et_passkit.engine import (
     Editor,
     Program,
@@ -39,14 +40,14 @@ class Reduction:
         """XNNPACK adds whole pixels, so what is not reduced goes into the channels."""
         if self.inner == 1:
             return plane_means(x.view(1, self.outer, self.count, 1))
-        return plane_means(x.view(self.outer, self.count, 1, self.inner).permute(0, 3, 1, 2))
+        return plane_means(x.view(self.outer, self.count, 1, self.inner).permute(TO_FIRST))
 
 
 class AverageRows(Rewrite[Reduction]):
     """XNNPACK's one mean is over the plane of an image, so each norm would cut the delegate.
 
     mean(x, -1)    ->  mean(view(x, [1, -1, width, 1]), [2, 3]), and likewise other axes and sums
-    layer_norm(x)  ->  c = x - mean(x); c * rsqrt(mean(c * c) + eps) * weight + bias
+    layer_norm(x)  ->  c = x - mean(x); c -= mean(c); c * rsqrt(mean(c * c) + eps) * weight + bias
     """
 
     anchors = ("mean", "sum", "layer_norm")

@@ -5,17 +5,8 @@ from __future__ import annotations
 from torch.fx import Node
 
 from et_passkit.builtin.xnnpack.passes.floats import is_plain_float
-from et_passkit.engine import (
-    Editor,
-    Program,
-    Rewrite,
-    arguments,
-    is_static,
-    op_name,
-    operand,
-    shape,
-    value,
-)
+from et_passkit.builtin.xnnpack.passes.runs import view_sizes
+from et_passkit.engine import Editor, Program, Rewrite, arguments, op_name, operand, value
 
 
 class InferSizes(Rewrite[tuple[Node, list[int]]]):
@@ -31,7 +22,7 @@ class InferSizes(Rewrite[tuple[Node, list[int]]]):
         given = arguments(node).get("size", ())
         if op_name(node) == "view" and not any(isinstance(size, Node) for size in given):
             return None
-        sizes = [size if is_static(size) else -1 for size in shape(node)]
+        sizes = view_sizes(node)
         is_inferable = sizes.count(-1) < 2 and 0 not in sizes and bool(sizes)
         is_wanted = is_inferable and is_plain_float(node) and value(node).is_contiguous()
         return (node, sizes) if is_wanted and not program.is_constant(node) else None

@@ -39,10 +39,8 @@ class LinearProducts(Rewrite[Node]):
 
     def replace(self, node: Node, edit: Editor) -> None:
         matrix = operand(node, 1)
-        is_transposed = op_name(matrix) in ("t", "numpy_T", "mT") or permutation_of(matrix) == (
-            1,
-            0,
-        )
+        is_named = op_name(matrix) in ("t", "numpy_T", "mT")
+        is_transposed = is_named or permutation_of(matrix) == (1, 0)
         if is_transposed and edit.program.state_name(operand(matrix)):
             weight = operand(matrix)  # It stays tied.
         else:

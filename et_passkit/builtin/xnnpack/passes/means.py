@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from et_passkit.builtin.xnnpack.passes.storage import TO_FIRST, TO_LAST
 from et_passkit.engine import Program, is_static, require
 from et_passkit.engine.values import limits_of
 
@@ -26,9 +27,9 @@ def plane_means(image: Tensor) -> Tensor:
     count, channels = math.prod(image.shape[2:]), image.shape[1]
     if is_static(count, channels) and count > _LONGEST_SUM:
         first = _first_stage(int(count))
-        stripes = image.permute(0, 2, 3, 1).reshape(-1, first, 1, count // first * channels)
-        sums = stripes.permute(0, 3, 1, 2).mean([2, 3], True)
-        image = sums.reshape(-1, count // first, 1, channels).permute(0, 3, 1, 2)
+        stripes = image.permute(TO_LAST).reshape(-1, first, 1, count // first * channels)
+        sums = stripes.permute(TO_FIRST).mean([2, 3], True)
+        image = sums.reshape(-1, count // first, 1, channels).permute(TO_FIRST)
     return image.mean([2, 3], True)
 
 

@@ -63,7 +63,7 @@ def runs(positions: Sequence[int]) -> list[range]:
 
 
 def sliced(axis: int, positions: Sequence[int], x: Tensor) -> Tensor:
-    """Each part is a slice of its own, since XNNPACK takes no ``cat`` of one tensor alone."""
+    """Unlike the NPUs' `take`, it has no strides and repeats no slice: XNNPACK takes neither."""
     if list(positions) == list(range(x.shape[axis])):
         return x
     parts = [x.narrow(axis, run.start, len(run)) for run in runs(positions)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,10 +15,9 @@ from et_passkit.builtin.xnnpack.passes.picks import PICKING, Picks, picks_of, ru
 from et_passkit.builtin.xnnpack.passes.runs import view_sizes
 from et_passkit.builtin.xnnpack.passes.storage import TO_FIRST, TO_LAST
 from et_passkit.engine import Editor, Program, Rewrite, arguments, op_name, operand, require
-from et_passkit.passes.axis_steps import progressions
+from et_passkit.passes.axis_steps import Step, progressions
 from et_passkit.passes.legalising import substitute_results
 
-Step = Callable[[Tensor], Tensor]
 _MOST_SLICES = 16
 
 

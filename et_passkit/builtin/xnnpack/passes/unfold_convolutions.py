@@ -64,7 +64,7 @@ class UnfoldConvolutions(Rewrite[Convolution]):
             "weight",
             [conv.weight],
         )
-        y = edit.call(torch.ops.aten.linear.default, rows, stored, *filter(None, [conv.bias]))
+        y = edit.call(torch.ops.aten.linear.default, rows, stored, conv.bias)
         edit.substitute(conv.node, edit.permute(y, (0, 2, 1) if is_signal else TO_FIRST))
 
 
