@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,21 @@ def passes() -> None:
     print(format_table(("without", "model", "time"), rows), flush=True)
 
 
+def profiles() -> None:
+    """The largest shares of the time, by the operators of each module."""
+    rows = []
+    for name, only in (("convnext", None), ("mobilenet_v3", None), ("unet_block", [])):
+        with silenced():
+            edge, _ = et_passkit.measure(*cpu_models.built(name), "xnnpack", only=only)
+        shares: Any = Counter()
+        total = sum(row.estimate for row in edge.report.profile)
+        for row in edge.report.profile:
+            shares[" ".join(row.operators)] += row.estimate / total
+        flow = "ours" if only is None else "stock"
+        rows += [(name, flow, f"{share:.0%}", kind) for kind, share in shares.most_common(6)]
+    print(format_table(("", "", "share", "operators"), rows), flush=True)
+
+
 @torch.no_grad()
 def quantized() -> None:
     """Pretrained models, on inputs that calibration never saw."""
@@ -131,4 +147,4 @@ def quantized() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(headline, others, passes, quantized)
+    run_parts(headline, others, passes, profiles, quantized)
