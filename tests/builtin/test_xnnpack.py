@@ -101,6 +101,12 @@ def test_a_result_may_be_returned_beside_its_copy(x, quantizer):
     assert edge.report.accuracy.sqnr_db > (30 if quantizer else 100)
 
 
+def test_a_copy_in_another_order_keeps_that_order():
+    model = case("", lambda m, x: ((y := m.a(x)).contiguous(memory_format=LAST), y))
+    assert_pass("xnnpack.guard_copies", *model.build(), scope="delegate")
+    assert et_passkit.lower(*model.build(), "xnnpack").report.accuracy.sqnr_db > 100
+
+
 def test_a_result_of_one_plane_has_no_order_to_restore():
     model = case(
         "",

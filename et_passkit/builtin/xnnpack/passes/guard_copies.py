@@ -26,7 +26,7 @@ class GuardCopies(Rewrite[Node]):
 
     def replace(self, node: Node, edit: Editor) -> None:
         one = torch.ones([1] * value(node).dim(), dtype=value(node).dtype)
-        edit.replace(node, edit.emit(lambda x: x * one, operand(node)))
+        edit.substitute(node, edit.emit(lambda x: x * one, operand(node)))
 
 
 def _copied(node: Node) -> list[Node]:
