@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from et_passkit.contracts.errors import one_line
 from et_passkit.engine.program import Program
+from et_passkit.engine.values import symbols_protected
 
 
 def structural_fault(before: Program, after: Program) -> str | None:
@@ -21,7 +22,8 @@ def _fault(program: Program) -> str | None:
         for module in program.modules():
             module.graph.lint()
         if program.exported:
-            program.exported.validate()
+            with symbols_protected(program):  # The edge verifier would fix a split's batch.
+                program.exported.validate()
     except Exception as error:
         advice = " List it in PassSpec(emits=...)" if "not in Core ATen" in str(error) else ""
         return one_line(error) + advice

@@ -10,8 +10,9 @@ from torch.nn import functional
 
 import et_passkit
 from et_passkit import PassError, PasskitWarning, PassSpec, Verdict, VerificationError
-from et_passkit.engine import is_static, operand
+from et_passkit.engine import Program, is_static, operand, shape
 from et_passkit.testing import Case, fake_quantize, plan_of, trained
+from et_passkit.toolchain.ranges import ranges_kept
 from support import (
     SMALL,
     channels_last_image,
@@ -325,3 +326,14 @@ def test_the_inputs_of_the_caller_are_used():
     plan_of(wrong).transform(edge)
     with pytest.raises(VerificationError):
         plan_of(wrong).transform(edge, (torch.tensor([12000.0, 300, 40, 5]),))
+
+
+def test_checking_a_graph_with_a_split_leaves_its_batch_dynamic():
+    model = Case("", lambda m, x: torch.mul(*(x**3).chunk(2, 1)), (2, 4))
+    exported = torch.export.export(*model.build(), dynamic_shapes=BATCH)
+    with ranges_kept(exported):
+        program = to_edge(exported).exported_program()
+    plan = et_passkit.plan("xnnpack", only=["xnnpack.expand_powers"])
+    plan.edge_passes()[0](program)
+    assert "verified" in [record.verdict.status for record in plan.report.passes if record.changed]
+    assert not is_static(*shape(Program(program).user_inputs()[0]))
