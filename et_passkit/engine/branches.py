@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -24,6 +24,15 @@ def bodies(node: Node) -> list[GraphModule]:
     attributes = (source for source in node.all_input_nodes if source.op == "get_attr")
     found = (attrgetter(str(source.target))(node.graph.owning_module) for source in attributes)
     return [body for body in found if isinstance(body, GraphModule)]
+
+
+def is_chosen_result(node: Any) -> bool:
+    """Whether it is a result of ``cond``, of which the runtime cannot take a view.
+
+    It points to the result of the branch that ran, and a view reads the place that was planned.
+    """
+    is_item = isinstance(node, Node) and node.target is getitem
+    return is_item and node.args[0].target is torch.ops.higher_order.cond
 
 
 class BranchInterpreter(Interpreter):

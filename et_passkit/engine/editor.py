@@ -13,6 +13,7 @@ from torch.fx import Node, map_arg
 
 from et_passkit.engine import aliasing, forks, internals, tracing, values
 from et_passkit.engine.axes import inverse_permutation, normalize_axis
+from et_passkit.engine.branches import is_chosen_result
 from et_passkit.engine.internals import FakeTensorMode, OpOverload
 from et_passkit.engine.ops import arguments, by_schema, op_name, shape, users, value, without_absent
 from et_passkit.engine.program import Program
@@ -281,6 +282,8 @@ class Editor:
         keys = _PROVENANCE + (_OPERATOR_ORIGIN if op_name(node) == op_name(origin) else ())
         node.meta = {key: origin.meta[key] for key in keys if key in origin.meta}
         node.meta["val"] = values.infer(node, self._mode)
+        if op_name(node) == "view" and is_chosen_result(args[0]):
+            node.update_arg(0, self.before(node).emit(torch.clone, args[0]))
         return node
 
 

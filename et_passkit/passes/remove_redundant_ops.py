@@ -20,6 +20,7 @@ from et_passkit.engine import (
     users,
     value,
 )
+from et_passkit.engine.branches import is_chosen_result
 from et_passkit.engine.gradients import stops_gradient
 from et_passkit.engine.ops import STORAGE_TRANSPOSE
 from et_passkit.engine.sizes import same_layout
@@ -71,6 +72,9 @@ class RemoveRedundantOps(Rewrite[Copy]):
         require(not stops_gradient(copy.node, program), "it stops gradients")
         require(copy.restrided is not None, "its memory format reaches an output or a branch")
         require(all(op_name(view) != "as_strided" for view in views), "as_strided reads its memory")
+        if is_chosen_result(copy.source):
+            reshapes = (user for view in views for user in users(view) if op_name(user) == "view")
+            require(not any(reshapes), "the runtime cannot reshape a branch's result in place")
         if copy.source not in aliasing.viewed(copy.node) or program.is_edge:
             require(not any(aliasing.writes_to(iter(views))), "the copy is changed in place")
             require(not self._changes_later(copy, program), "it is a snapshot of mutated data")

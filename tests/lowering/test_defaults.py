@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from executorch.exir import to_edge
 from torch import nn
 
 import et_passkit
 from et_passkit import AccuracyError, PasskitError, PasskitWarning
+from et_passkit.accuracy import runtime
 from et_passkit.lowering.lowered import history_of
 from et_passkit.testing import Case, on_runtime
 from et_passkit.testing.corpus import cond
@@ -96,6 +98,36 @@ def test_a_model_with_a_branch_lowers(quantizer):
     case = Case("", forward, (4, 8), parts={"a": lambda: nn.Linear(8, 8)})
     accuracy = et_passkit.lower(*case.build(), "xnnpack", quantizer=quantizer).report.accuracy
     assert accuracy.is_simulated and accuracy.sqnr_db > 30
+
+
+def chosen(x):
+    return cond(x.amax() > 1, lambda y: y * 3, lambda y: y.sin(), (x + 1,))
+
+
+def chosen_twice(m, x):
+    return cond(x.amax() > 1, lambda y: chosen(y).flatten().sin(), lambda y: y.flatten() * 2, (x,))
+
+
+@pytest.mark.parametrize("target", ["core", "xnnpack"])
+@pytest.mark.parametrize("forward", [lambda m, x: chosen(x).flatten().sin(), chosen_twice])
+def test_the_result_of_a_branch_may_be_reshaped(forward, target):
+    """ExecuTorch alone reads other memory there."""
+    model, inputs = Case("", forward, (4, 8)).build()
+    edge = et_passkit.lower(model, inputs, target, validation=False)
+    (actual,) = runtime.load(edge.to_executorch().buffer, "forward")(inputs)
+    torch.testing.assert_close(actual, model(*inputs))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda m, x: chosen(x).clone().flatten().sin(), lambda m, x: chosen(x)[:, ::2].sin()],
+    ids=["a copy stays", "a new view gets one"],
+)
+def test_no_pass_leaves_executorch_a_view_of_the_result_of_a_branch(forward):
+    model, inputs = Case("", forward, (4, 8)).build()
+    edge = et_passkit.plan("xnnpack").transform(to_edge(torch.export.export(model, inputs)))
+    (actual,) = runtime.load(edge.to_executorch().buffer, "forward")(inputs)
+    torch.testing.assert_close(actual, model(*inputs))
 
 
 def test_training_on_does_not_change_the_result():
