@@ -8,7 +8,7 @@ It needs IMAGES, as ``pretrained.py`` says, and for the peer ``uv pip install --
 from __future__ import annotations
 
 import argparse
-import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,7 +65,7 @@ def lowered(model: torch.nn.Module, calibration: Batches, flow: str) -> Iterator
 
 def by_nncf(model: torch.nn.Module, calibration: Batches) -> Iterator[Run]:
     """With its defaults. The result runs in PyTorch."""
-    os.environ["NNCF_CI"] = "1"  # No telemetry.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # It and OpenVINO report their use.
     import nncf
 
     started = time.process_time()

@@ -40,6 +40,7 @@ from et_passkit.reporting.scores import ChangedInput, Score
 
 if TYPE_CHECKING:
     from et_passkit.accuracy.simulation import PyTorchSimulator, RuntimeSimulator, Simulator
+    from et_passkit.accuracy.timing import RuntimeTimer
     from et_passkit.api.lowering import lower, measure, simulator, to_executorch
     from et_passkit.api.partitioners import (
         PassesMixin,
@@ -121,6 +122,7 @@ __all__ = [
     "Remark",
     "Report",
     "RuntimeSimulator",
+    "RuntimeTimer",
     "Score",
     "Seams",
     "Simulator",
@@ -152,6 +154,7 @@ __all__ = [
 
 _LAZY = {
     "accuracy.simulation": "PyTorchSimulator RuntimeSimulator Simulator",
+    "accuracy.timing": "RuntimeTimer",
     "api.lowering": "lower measure simulator to_executorch",
     "api.partitioners": "PassesMixin WithPasses open_seams to_edge_transform_and_lower",
     "api.recipes": "add_to_recipe",

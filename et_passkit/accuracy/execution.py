@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -56,7 +57,7 @@ def on_runtime(method: LoweredMethod, in_fork: bool = False) -> Function:
     """Serialise a method and load it. The inputs that it changes come first in the result."""
     program = Program(method.program)
     is_safe = not in_fork or {d.backend_id for d in delegates_of(program)} <= _FORK_SAFE
-    load = runtime.load if is_safe else runtime.load_afresh
+    load = runtime.load if is_safe else partial(runtime.afresh, runtime.load)
     run = load(method.serialise().buffer, method.name, method.earlier)
     fakes = list(map(value, program.user_inputs()))
     return lambda inputs: run(list(map(stored_as, inputs, fakes)))

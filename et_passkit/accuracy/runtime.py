@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import importlib
 import io
+import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -22,6 +24,7 @@ import torch
 from executorch.runtime import Runtime
 
 Method = Callable[[Sequence[Any]], list[Any]]
+_FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 200, 0.4
 
 
 def loaded_program(pte: bytes | Path, **options: Any) -> Any:
@@ -44,8 +47,24 @@ def load(pte: bytes, name: str, earlier: Sequence[tuple[str, Sequence[Any]]] = (
     return call
 
 
-def load_afresh(*arguments: Any) -> Method:
-    """For a fork, whose parent may have started an emulator's threads: it would wait for them."""
+def timer(pte: bytes, name: str) -> Callable[[Sequence[Any]], float]:
+    """From inputs to milliseconds: the lower quartile, which a busy machine disturbs little."""
+    method = (program := loaded_program(pte)).load_method(name)
+
+    def milliseconds(inputs: Sequence[Any], _keep_alive: object = program) -> float:
+        method.execute(inputs)  # The first call allocates.
+        times: list[float] = []
+        while len(times) < _FEWEST_CALLS or (len(times) < _MOST_CALLS and sum(times) < _SECONDS):
+            started = time.perf_counter()
+            method.execute(inputs)
+            times.append(time.perf_counter() - started)
+        return 1000 * statistics.quantiles(times, method="inclusive")[0]
+
+    return milliseconds
+
+
+def afresh(loader: Callable[..., Any], *arguments: Any) -> Callable[[Sequence[Any]], Any]:
+    """`load` or `timer` in a new interpreter. A fork would wait for a backend's threads."""
     ours, theirs = Pipe()
     command = [sys.executable, "-P", __file__, str(theirs.fileno())]
     process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
@@ -61,7 +80,7 @@ def load_afresh(*arguments: Any) -> Method:
             raise answer
         return answer
 
-    ask(arguments)
+    ask((loader.__name__, *arguments))
     return ask
 
 
@@ -86,7 +105,7 @@ def _serve(pipe: Connection) -> None:
         answer: Any = None
         try:
             if method is None:
-                method = load(*request)
+                method = globals()[request[0]](*request[1:])
             else:
                 answer = method(request)
         except Exception as error:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,19 +12,18 @@ from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 from et_passkit import CostModel, Estimate, LoweredMethod
 from et_passkit.accuracy.execution import delegates_of
 from et_passkit.accuracy.isolation import ToolError, isolated
-from et_passkit.accuracy.runtime import loaded_program
+from et_passkit.accuracy.runtime import loaded_program, timer
 from et_passkit.accuracy.simulation import CALL_SECONDS
 from et_passkit.builtin.xnnpack import patches
 from et_passkit.builtin.xnnpack.toolchain.attribution import Event, operator_costs
 from et_passkit.engine import Program, value
 from et_passkit.verification.samples import stored_as
 
-_FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 200, 0.4
 _TRACED_CALLS = 3
 
 
 class RuntimeTime(CostModel):
-    """The lower quartile of many calls, which a busy machine disturbs little."""
+    """Unlike the host's `RuntimeTimer`, it sets the threads, and traces the time to operators."""
 
     def estimate(self, method: LoweredMethod) -> Estimate | None:
         program = Program(method.program)
@@ -46,20 +43,9 @@ def _run(pte: bytes, name: str, inputs: Sequence[Any]) -> tuple[float, bytes]:
     threads, set_threads = patches.THREAD_COUNT.load()(), patches.SET_THREADS.load()
     set_threads(1)
     try:
-        return _milliseconds(pte, name, inputs), _traced(pte, name, inputs)
+        return timer(pte, name)(inputs), _traced(pte, name, inputs)
     finally:
         set_threads(threads)  # Where the system has no fork, this is the user's process.
-
-
-def _milliseconds(pte: bytes, name: str, inputs: Sequence[Any]) -> float:
-    method = (_program := loaded_program(pte)).load_method(name)
-    method.execute(inputs)  # The first call allocates.
-    times: list[float] = []
-    while len(times) < _FEWEST_CALLS or (len(times) < _MOST_CALLS and sum(times) < _SECONDS):
-        started = time.perf_counter()
-        method.execute(inputs)
-        times.append(time.perf_counter() - started)
-    return 1000 * statistics.quantiles(times, method="inclusive")[0]
 
 
 def _traced(pte: bytes, name: str, inputs: Sequence[Any]) -> bytes:
