@@ -83,6 +83,11 @@ class Parts:
         """A preset's name or ``float``, however it was typed."""
         known = [name for name in self.quantizers if may_be_auto or name != AUTO]
         if (name := canonical(str(text))) not in known:
+            if self._context.target == CORE and (partitioner := self._context.partitioner):
+                raise PasskitError(
+                    f"No plugin claims {type(partitioner).__name__}, so it has no preset {text!r}. "
+                    "Pass its vendor's Quantizer, or install its vendor's plugin."
+                )
             raise unknown(self._context.name, "preset", text, known)
         return name
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from et_passkit.contracts.errors import PasskitError, did_you_mean
-from et_passkit.contracts.spec import Context, canonical, resolve
+from et_passkit.contracts.spec import CORE, Context, canonical, resolve
 from et_passkit.contracts.target import Target
 from et_passkit.planning.discovery import Plugin
 
 
 class UnclaimedPartitionerError(PasskitError):
-    """No installed plugin recognises a partitioner."""
+    """No plugin that could be loaded recognises a partitioner."""
 
 
 def find_target(target: str | Any, plugins: list[Plugin]) -> tuple[Context, Target]:
@@ -55,10 +55,11 @@ def _claim(partitioner: Any, plugins: list[Plugin]) -> Context:
             continue
         if target and (distance := target.distance_to(partitioner)) is not None:
             claims.setdefault(distance, []).append((plugin, target))
-    if not claims:
-        advice = f"Install et-passkit-{vendor}" if vendor else "Install its vendor's plugin"
-        message = f"No plugin recognises {kind.__name__}. {advice}, or name a target instead."
+    if not claims and faults:
+        message = f"No plugin recognises {kind.__name__}, and one that might is broken."
         raise UnclaimedPartitionerError(" ".join([message, *faults]))
+    if not claims:
+        return Context(CORE, None, partitioner)
     (plugin, target), *rivals = claims[min(claims)]  # The more specific class wins.
     if rivals:
         raise PasskitError(

@@ -10,7 +10,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import et_passkit
-from et_passkit import PassesMixin, PasskitError, PasskitWarning, VerificationError, WithPasses
+from et_passkit import PassesMixin, PasskitWarning, VerificationError, WithPasses
 from et_passkit.builtin.xnnpack.toolchain.lowering import Xnnpack
 from et_passkit.testing import Case, assert_same_meaning
 from support import SMALL, WRONG_PLUGIN, export, operators
@@ -32,8 +32,7 @@ def test_plugins_recognise_their_partitioners_and_chips():
     )
     assert et_passkit.plan(type("Mine", (XnnpackPartitioner,), {})()).target == "xnnpack"
     assert et_passkit.plan(WithPasses(XnnpackPartitioner())).target == "xnnpack"
-    with pytest.raises(PasskitError, match="No plugin recognises Nothing"):
-        et_passkit.plan(Nothing())
+    assert et_passkit.plan(Nothing()).target == "core"
 
 
 def test_the_wrapper_runs_passes_inside_the_stock_call_and_keeps_operators_whole():
