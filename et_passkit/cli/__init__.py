@@ -335,11 +335,14 @@ def replay(
 @app.command()
 def new_plugin(
     name: Annotated[str, typer.Argument(help="The vendor, which is also the target.")],
+    backend: Annotated[
+        bool, typer.Option("--backend", help="Also a target, a preset and a simulator.")
+    ] = False,
 ) -> None:
     """Write et-passkit-NAME/, a working distribution with one pass and its tests."""
     from et_passkit.cli import scaffold
 
-    scaffold.new_plugin(name, Path())
+    scaffold.new_plugin(name, Path(), backend)
 
 
 @app.command()

@@ -20,22 +20,40 @@ _FILES = {
     "fuse_silu.py.in": "$package/fuse_silu.py",
     "test_plugin.py.in": "tests/test_$package.py",
 }
+# These follow the others, also within one file.
+_BACKEND_FILES = {
+    "backend/README.md.in": "README.md",
+    "backend/hooks.py.in": "$package/__init__.py",
+    **{
+        f"backend/{part}.py.in": f"$package/{part}.py"
+        for part in ("compiler", "partitioner", "presets", "simulator", "toolchain")
+    },
+    "backend/test_backend.py.in": "tests/test_${package}_backend.py",
+}
 
 
-def new_plugin(typed: str, parent: Path) -> None:
+def new_plugin(typed: str, parent: Path, has_backend: bool = False) -> None:
     name = _distribution_safe(typed)
     folder = parent / f"et-passkit-{name}"
     if folder.exists():
         raise PasskitError(f"{folder} exists already. Remove it, or choose another name.")
     if owner := next((plugin for plugin in discover() if plugin.name == name), None):
         raise PasskitError(f"The target {name} belongs to {owner}. Choose another name.")
-    fields = {"name": name, "package": f"et_passkit_{name.replace('-', '_')}", "host": __version__}
+    imports = "Part, PassSpec, Preset, Target" if has_backend else "PassSpec"
+    fields = {
+        "name": name,
+        "package": f"et_passkit_{name.replace('-', '_')}",
+        "host": __version__,
+        "imports": f"Context, {imports}, hookimpl",
+        "backend": f"{'Npu' * name[0].isdigit()}{name.title().replace('-', '')}Backend",
+    }
     with staged(folder) as draft:
-        for template, place in _FILES.items():
+        for template, place in (_FILES | _BACKEND_FILES if has_backend else _FILES).items():
             text = string.Template((_TEMPLATE / template).read_text(encoding="utf-8"))
             file = draft / string.Template(place).substitute(fields)
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text.substitute(fields), encoding="utf-8")
+            with file.open("a", encoding="utf-8") as written:
+                written.write(text.substitute(fields))
         (draft / fields["package"] / "py.typed").touch()
     print(f"Wrote {folder}. Next:")
     print(f"  pip install -e {shlex.quote(f'./{folder}[testing]')}\n  et-passkit check {name}")

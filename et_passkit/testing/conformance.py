@@ -17,6 +17,7 @@ from et_passkit.testing.case_checks import EXPORTS, Finding, check_case
 from et_passkit.testing.cases import Case
 from et_passkit.testing.corpus import CORPUS
 from et_passkit.testing.random_graphs import for_random_graphs
+from et_passkit.testing.target_checks import MODELS, SHIPS, findings_of, shipments
 
 CHECKS = (
     "light import",
@@ -44,11 +45,17 @@ print(*sorted({"torch", "executorch"} & sys.modules.keys()))
 """
 
 
-def assert_conforms(plugin: str, *, graphs: int = 12, cases: tuple[Case, ...] = CORPUS) -> None:
+def assert_conforms(
+    plugin: str,
+    *,
+    graphs: int = 12,
+    cases: tuple[Case, ...] = CORPUS,
+    models: tuple[Case, ...] = MODELS,
+) -> None:
     """Assert that `check_plugin` finds nothing."""
     __tracebackhide__ = True
-    findings = check_plugin(plugin, graphs=graphs, cases=cases)
-    if lines := [f"{check}: {found}" for check in CHECKS for found in findings[check]]:
+    findings = check_plugin(plugin, graphs=graphs, cases=cases, models=models)
+    if lines := [f"{check}: {found}" for check in findings for found in findings[check]]:
         raise AssertionError("\n".join([f"{plugin} does not conform", *lines]))
 
 
@@ -57,6 +64,7 @@ def check_plugin(
     *,
     graphs: int = 12,
     cases: tuple[Case, ...] = CORPUS,
+    models: tuple[Case, ...] = MODELS,
     seed: int = 0,
     processes: int = 1,
     progress: Callable[[int, int], None] = lambda done, total: None,
@@ -68,12 +76,14 @@ def check_plugin(
     Args:
         plugin: The entry point's name; ``"name:chip"`` checks the plan for that chip.
         graphs: How many seeded random graphs to try after the ``cases``.
+        models: What is lowered and run in every preset, if the plugin declares a target. Their
+            inputs are float32 tensors.
         processes: How many forked processes share the models.
         progress: Is told how many models are done, and of how many.
     """
     name = canonical(plugin.partition(":")[0])
     findings: Findings = {check: [] for check in CHECKS}
-    if not any(found.name == name for found in discover()):
+    if not (own := [found for found in discover() if found.name == name]):
         plan(name)  # Raises the advice on unknown targets.
     try:
         plans = list(_plans(name, plugin))
@@ -85,18 +95,22 @@ def check_plugin(
 
     drawn: list[Case] = []
     for_random_graphs(drawn.append, graphs, seed)
-    models, tried = [*cases, *drawn], 0
-    progress(0, len(models))
-    for position, found in enumerate(_check_each(models, plans, processes)):
+    to_ship = shipments(plugin, models) if any(found.target() for found in own) else []
+    total, tried = len(cases) + len(drawn) + len(to_ship), 0
+    progress(0, total)
+    for position, found in enumerate(_check_each([*cases, *drawn], plans, processes)):
         # Export rejects a random graph now and then, which says nothing about the plugin.
         if position >= len(cases):
             tried += all(check != EXPORTS for check, _ in found)
             found = [(check, finding) for check, finding in found if check != EXPORTS]
         for check, finding in found:
             findings[check] = [*findings[check], finding][:_FINDINGS_KEPT]
-        progress(position + 1, len(models))
+        progress(position + 1, total)
     if drawn and not tried:
         findings[EXPORTS].append(f"none of the {len(drawn)} random graphs does; try more")
+    for done, faults in enumerate(findings_of(to_ship), total - len(to_ship) + 1):
+        findings[SHIPS] = [*findings.get(SHIPS, []), *faults][:_FINDINGS_KEPT]
+        progress(done, total)
     return findings
 
 

@@ -203,4 +203,4 @@ def test_a_mask_does_not_set_the_scale_of_the_scores(depth):
 
 
 def test_the_plugin_conforms():
-    assert_conforms("xnnpack", graphs=4, cases=())
+    assert_conforms("xnnpack", graphs=4, cases=(), models=())

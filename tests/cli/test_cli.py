@@ -250,14 +250,14 @@ def test_ctrl_c_leaves_files_as_they_were(tmp_path):
     assert output.read_text() == "old"
 
 
-def test_a_new_plugin_installs_and_passes_untouched(tmp_path):
-    run("new-plugin", "Café NPU", cwd=tmp_path)
+@pytest.mark.parametrize(("flags", "shipped"), [([], 0), (["--backend"], 4)])
+def test_a_new_plugin_installs_and_passes_untouched(tmp_path, flags, shipped):
+    run("new-plugin", "Café NPU", *flags, cwd=tmp_path)
     install_into(site := tmp_path / "site", project := tmp_path / "et-passkit-cafe-npu")
-    done = run("check", "cafe-npu", "--graphs", 2, sites=[site])
+    done, total = run("check", "cafe-npu", "--graphs", 2, sites=[site]), len(CORPUS) + 2 + shipped
     assert "ok     meaning kept" in done.stdout
-    assert (
-        done.stderr.splitlines()[-1] == f"Checking cafe-npu: {len(CORPUS) + 2} of {len(CORPUS) + 2}"
-    )
+    assert ("ok     models ship" in done.stdout) == bool(shipped)
+    assert done.stderr.splitlines()[-1] == f"Checking cafe-npu: {total} of {total}"
     tests = [sys.executable, "-m", "pytest", "-q", "-k", "not conformance"]
     subprocess.run(tests, cwd=project, env=with_path(site), check=True)
 

@@ -62,6 +62,47 @@ def test_each_check_can_fail(install, offer, fields, check):
     assert [name for name, found in findings.items() if found] == [check]
 
 
+BAD_TARGET = """
+from et_passkit import Part, Preset, RuntimeSimulator, Target, Toolchain, hookimpl
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+
+class Nothing(Partitioner):
+    def partition(self, program):
+        return PartitionResult(program, {{}})
+
+class Idle(Toolchain):
+    def partitioner(self, quantized):
+        return Nothing()
+
+class Skewed(RuntimeSimulator):
+    def load(self, method):
+        run = super().load(method)
+        return lambda inputs: [1.1 * y for y in run(inputs)]
+
+@hookimpl
+def declare_target(context):
+    return Target({})
+
+@hookimpl
+def declare_parts(context):
+    return [{}]
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "part", "finding"),
+    [
+        ("", "Preset('w3', '', quantizer=lambda *_: 1 / 0)", "in w3 for bad: .*ZeroDivisionError"),
+        ("", "Part('simulator', 'skewed', Skewed, '')", "in float for bad: .*SQNR of 20.0 dB"),
+        ("toolchain=Idle", "", "takes no part of any model"),
+    ],
+)
+def test_a_target_must_ship_models_in_every_preset(install, target, part, finding):
+    install("bad", BAD_TARGET.format(target, part))
+    with pytest.raises(AssertionError, match=f"models ship: .*{finding}"):
+        assert_conforms("bad", cases=(), graphs=0)
+
+
 def test_random_graphs_find_what_the_cases_miss(install, offer):
     install("helpers", BAD_PASSES.replace("relu", "convolution"), "et-passkit-bad-passes")
     offer("bad", post_quant_passes="PassSpec('bad.a', 'et_passkit_bad_passes:DropsRelu')")

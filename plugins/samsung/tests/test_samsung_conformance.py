@@ -1,5 +1,9 @@
+import pytest
+
+from et_passkit import PasskitWarning
 from et_passkit.testing import assert_conforms
 
 
 def test_conformance():
-    assert_conforms("samsung")
+    with pytest.warns(PasskitWarning, match="No model was lowered for samsung. Samsung's native"):
+        assert_conforms("samsung")
