@@ -6,7 +6,7 @@ TESTS ?=
 
 SHELL := bash
 BIN := $(VENV)/bin
-PACKAGES := . plugins/arm plugins/samsung plugins/qualcomm
+PACKAGES := . plugins/arm plugins/samsung plugins/qualcomm plugins/openvino
 
 # Qualcomm's HTP compiler and emulator exist for x86-64 Linux only. Their licence forbids
 # redistribution, so they are fetched for tests and never become a dependency.

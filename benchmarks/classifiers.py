@@ -2,13 +2,13 @@
 
 make bench NAME=classifiers ARGS="--models mobilenet_v3_small --flows xnnpack"
 
-It needs IMAGES, as ``pretrained.py`` says, and for the peer ``uv pip install --group peers``.
+It needs IMAGES, as ``pretrained.py`` says.
 """
 
 from __future__ import annotations
 
 import argparse
-import sys
+import importlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,7 +65,7 @@ def lowered(model: torch.nn.Module, calibration: Batches, flow: str) -> Iterator
 
 def by_nncf(model: torch.nn.Module, calibration: Batches) -> Iterator[Run]:
     """With its defaults. The result runs in PyTorch."""
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # It and OpenVINO report their use.
+    importlib.import_module("et_passkit_openvino.stack")  # No telemetry.
     import nncf
 
     started = time.process_time()

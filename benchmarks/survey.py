@@ -26,6 +26,7 @@ from et_passkit.verification.outputs import compare
 
 TARGETS = {"u55": "arm:ethos-u55-128", "u85": "arm:ethos-u85-256", "htp": "qualcomm:sm8650"}
 TARGETS |= {"xnnpack": "xnnpack", "xnnpack-float": "xnnpack"}
+TARGETS |= {"openvino": "openvino", "openvino-float": "openvino"}
 RIGHT_DB = 20.0
 VERDICTS = ("whole and right", "on the CPU", "below 20 dB", "error")
 _WRONG_SHAPE_DB, _EXACT_DB = -200.0, 60.0
@@ -115,7 +116,7 @@ class Survey:
         warnings.simplefilter("ignore", et_passkit.PasskitWarning)
         model, inputs = copy.deepcopy(self._models[name])
         plan = et_passkit.plan(TARGETS[target], only=[] if flow == "stock" else None)
-        is_early = TARGETS[target] != "xnnpack"  # Most of its passes follow quantization.
+        is_early = ":" in TARGETS[target]  # On the CPUs, most passes follow quantization.
         if (
             is_early
             and stock
@@ -125,6 +126,10 @@ class Survey:
             return msgspec.structs.replace(stock, flow=flow, is_reused=True)
         is_float = target.endswith("-float")
         int8: Any = {} if is_float else {"quantizer": "int8", "calibration": [inputs]}
+        if (target, flow) == ("openvino", "stock"):  # Our preset mends this quantizer.
+            from et_passkit_openvino.toolchain.presets import OpenVINOQuantizer
+
+            int8["quantizer"] = OpenVINOQuantizer()
         edge = et_passkit.lower(model, inputs, plan, validation=False, **int8)
         outcome = Outcome(
             name, target, flow, len(Program(edge.exported_program()).find({DELEGATE}))

@@ -38,7 +38,7 @@ def test_nothing_is_wrapped_or_privately_imported_outside_the_tables():
                 found += re.findall(r".*[ .]_[a-zA-Z].*", ast.unparse(node).partition(" as ")[0])
             elif isinstance(node, ast.Call):
                 found += re.findall(r"^(?:Internal|.*\.intercept)$", ast.unparse(node.func))
-    assert len(TABLES) == 4 and found == []
+    assert len(TABLES) == 5 and found == []
 
 
 def call(original, *args):

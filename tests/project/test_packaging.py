@@ -13,7 +13,7 @@ import pytest
 
 from support import ROOT, uv
 
-VENDORS = ("arm", "qualcomm", "samsung")
+VENDORS = ("arm", "openvino", "qualcomm", "samsung")
 # What planning and the command line need. Installing torch once more would only take time.
 LIGHT = ("pluggy", "importlib-metadata", "packaging", "typer", "rich")
 

@@ -83,7 +83,9 @@ def test_plugins_import_only_the_names_in_all():
 
 def test_the_code_of_the_host_names_no_vendor():
     """Comments and docstrings may, to give an example or a reason."""
-    vendors = re.compile(r"\b(arm|ethos|vela|tosa|samsung|enn|qualcomm|qnn|htp|activation)\b", re.I)
+    vendors = re.compile(
+        r"\b(arm|ethos|vela|tosa|samsung|enn|qualcomm|openvino|qnn|htp|activation)\b", re.I
+    )
     for file in (ROOT / "et_passkit").rglob("*.py"):
         tree = ast.parse(file.read_text())
         for node in ast.walk(tree):
