@@ -100,7 +100,7 @@ class Transposer:
             order if same_bytes(sizes, order, sizes, logical(len(order))) else logical(len(order))
         )
         wide = self._inside_quantization(
-            source, direct, edit, lambda x: edit.reshape(x, [*leading, *_sizes(x, edit)])
+            source, direct, edit, lambda x: self._reshaped(x, leading, edit)
         )
         return wide if direct == order else self._converted(wide, order, edit)
 
@@ -109,7 +109,7 @@ class Transposer:
 
         def convert(x: Node) -> Node:
             if same_bytes(sizes, self._rules.order(source), sizes, order):
-                return edit.reshape(x, _sizes(x, edit))
+                return self._reshaped(x, [], edit)
             if value(x).is_contiguous():
                 node = edit.permute(x, logical(len(order)))
             else:  # A permute would reset the strides that the boundary's dim order comes from.
@@ -120,6 +120,12 @@ class Transposer:
             return node
 
         return self._inside_quantization(source, order, edit, convert)
+
+    def _reshaped(self, x: Node, leading: list[int], edit: Editor) -> Node:
+        view = edit.reshape(x, [*leading, *_sizes(x, edit)])
+        if operand(view) is not x:  # The editor has copied a branch's result.
+            self._mark(operand(view), self._rules.order(x))
+        return view
 
     def _inside_quantization(
         self, source: Node, order: Order, edit: Editor, build: Callable[[Node], Node]

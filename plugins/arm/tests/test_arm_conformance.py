@@ -1,5 +1,15 @@
-from et_passkit.testing import assert_conforms
+import torch
+
+from et_passkit.testing import Case, assert_conforms
 
 
 def test_conformance():
     assert_conforms("arm:ethos-u85-256", models=())  # Other tests lower in every preset.
+
+
+def test_the_one_plane_that_a_branch_gives_is_laid_out_once():
+    def forward(m, x):
+        return m.a(torch.cond(x.amax() > 1, lambda t: t.sin(), lambda t: t.cos(), (x + 1,)))
+
+    case = Case("", forward, (2, 1, 8, 8), parts={"a": lambda: torch.nn.Conv2d(1, 3, 3)})
+    assert_conforms("arm:ethos-u85-256", cases=(case,), graphs=0, models=())
