@@ -67,6 +67,9 @@ class Probes:
         if not change.is_exact:
             yield from self._edge_cases(change)
 
+    def positive(self) -> Probe:
+        return self._filled("positive inputs", torch.abs)
+
     @functools.cached_property
     def untried_sizes(self) -> list[str]:
         """What a verdict must admit about the ranges of dynamic sizes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,7 +60,7 @@ class Verifier:
         gaps: list[_Gap] = []
         later: dict[str, _Baseline | _Gap] = {}
         shortcut = shortcut_of(change.difference)
-        for probe in probes.of(change):
+        for probe in _wanted(probes, change, traces):
             if shortcut.blocks and probe.name != EXAMPLE:
                 candidates = (replace(s, left_out=shortcut.nodes) for s in probe.candidates)
                 probe = replace(probe, candidates=candidates, is_general=False)
@@ -111,6 +112,13 @@ class Verifier:
         if probe.is_general:
             self._known[probe.name] = found
         return found
+
+
+def _wanted(probes: Probes, change: Change, traces: list[Trace]) -> Iterator[Probe]:
+    """``traces`` grows meanwhile. A delegate's made-up input may be an epsilon under a root."""
+    yield from probes.of(change)
+    if traces and not _has_numbers(traces[0]):
+        yield probes.positive()
 
 
 def _verdict(change: Change, traces: list[Trace], gaps: list[_Gap], untried: list[str]) -> Verdict:

@@ -337,3 +337,12 @@ def test_checking_a_graph_with_a_split_leaves_its_batch_dynamic():
     plan.edge_passes()[0](program)
     assert "verified" in [record.verdict.status for record in plan.report.passes if record.changed]
     assert not is_static(*shape(Program(program).user_inputs()[0]))
+
+
+def test_where_inputs_of_both_signs_give_only_nan_positive_ones_are_tried():
+    model = Case("", lambda m, x: x.clone().sqrt().sum(), (64,))
+    plan = et_passkit.plan("core")
+    plan.pre_quant(export(model))
+    assert [record.verdict.status for record in plan.report.passes if record.changed] == [
+        "verified"
+    ]
