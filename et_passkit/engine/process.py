@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -29,6 +30,17 @@ def contained(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
                 internals.forget_programs()
 
     return call
+
+
+@contextmanager
+def writing_in_order() -> Iterator[None]:
+    """In it, the last write to a repeated index wins, as on the runtime. Threads would race."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _start_afresh() -> None:

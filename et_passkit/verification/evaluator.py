@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,10 @@ from torch.fx import GraphModule, Node, map_arg
 from et_passkit.contracts.errors import one_line
 from et_passkit.engine.branches import BranchInterpreter
 from et_passkit.engine.ops import op_name, spelling
+from et_passkit.engine.process import writing_in_order
 from et_passkit.verification.quick import Tables, quick_kernel
+
+_WRITES_BY_INDEX = "index_put", "index_copy"  # A probe's indices repeat.
 
 Kernel = Callable[[Node, Any, Any], Any]
 """``kernel(node, args, kwargs)`` computes a call in PyTorch's place, or gives NotImplemented."""
@@ -129,7 +133,8 @@ class Evaluator(BranchInterpreter):
             if (result := kernel(node, args, kwargs)) is not NotImplemented:
                 break
         else:
-            result = self.call_function(node.target, args, kwargs)
+            with writing_in_order() if op_name(node) in _WRITES_BY_INDEX else nullcontext():
+                result = self.call_function(node.target, args, kwargs)
         if self._budget.is_generated and _is_huge_item(node, result):
             raise CannotRun(node, f"{node.name} is {result}, which could exhaust the memory")
         for hook in self._semantics.hooks:

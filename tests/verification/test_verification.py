@@ -13,6 +13,7 @@ from et_passkit import PassError, PasskitWarning, PassSpec, Verdict, Verificatio
 from et_passkit.engine import Program, is_static, operand, shape
 from et_passkit.testing import Case, fake_quantize, plan_of, trained
 from et_passkit.toolchain.ranges import ranges_kept
+from et_passkit.verification.interpreter import Eager
 from support import (
     SMALL,
     channels_last_image,
@@ -346,3 +347,14 @@ def test_where_inputs_of_both_signs_give_only_nan_positive_ones_are_tried():
     assert [record.verdict.status for record in plan.report.passes if record.changed] == [
         "verified"
     ]
+
+
+def test_writes_to_a_repeated_index_do_not_race():
+    slots, rows = torch.arange(2048) % 4, torch.randn(2048, 256)
+    model = Case("", lambda m, x: torch.zeros(4, 256).index_put((slots,), x), rows.shape)
+    run, threads = Eager(Program(export(model))), torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        assert all(torch.equal(run([rows])[0], rows[-4:]) for _ in range(20))
+    finally:
+        torch.set_num_threads(threads)

@@ -12,6 +12,8 @@ from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401  Define
 from torch import Tensor
 from torch.nn import functional
 
+from et_passkit.engine.process import writing_in_order
+
 llama = torch.ops.llama
 
 
@@ -23,8 +25,9 @@ def update_cache(value: Tensor, cache: Tensor, start_pos: int) -> Tensor:
 def update_cache_with_indices(
     value: Tensor, cache: Tensor, start_pos: int, indices: Tensor
 ) -> Tensor:
-    for own, slots, rows in zip(cache, indices, value, strict=True):
-        own.index_copy_(0, slots, rows)
+    with writing_in_order():
+        for own, slots, rows in zip(cache, indices, value, strict=True):
+            own.index_copy_(0, slots, rows)
     return value.new_zeros(1)
 
 
