@@ -7,7 +7,7 @@ from typing import Any
 from et_passkit import Context, Option, Part, PassSpec, Preset, Target, hookimpl
 
 _CLEANUPS = "core.remove_redundant_ops", "core.contiguous_inside"
-# The first does not convert, and the others come out wrong. Elsewhere OpenVINO's pools are faster.
+# These do not convert, or come out wrong. Elsewhere OpenVINO's own pools are faster.
 _POOLS = ["adaptive max", "average padded overhanging", "average divisor"]
 _FOR_INT8: dict[str, Any] = {
     "passes": ["core.unroll_recurrent"],  # NNCF fails on a whole LSTM.
