@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import itertools
+import os
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,10 +27,39 @@ from et_passkit.cli.terminal import silenced
 from et_passkit.engine import Program
 from et_passkit.engine.internals import pytree
 from et_passkit.verification.outputs import compare
+from et_passkit_arm.toolchain.vgf import layer_variables
 
-TARGETS = {"u55": "arm:ethos-u55-128", "u85": "arm:ethos-u85-256", "htp": "qualcomm:sm8650"}
-TARGETS |= {"xnnpack": "xnnpack", "xnnpack-float": "xnnpack"}
-TARGETS |= {"openvino": "openvino", "openvino-float": "openvino"}
+
+@dataclass(frozen=True)
+class Column:
+    """A target, in int8 unless ``is_float``.
+
+    Attributes:
+        is_npu: Only passes before quantization can make its outcome differ from stock's.
+        is_on_runtime: The ``.pte`` runs in the worker, which `simulator` would shield.
+        stock_quantizer: The address of ExecuTorch's own, where our ``int8`` mends that.
+    """
+
+    target: str
+    is_float: bool = False
+    is_npu: bool = False
+    is_on_runtime: bool = True
+    stock_quantizer: str = ""
+
+
+TARGETS = {
+    "u55": Column("arm:ethos-u55-128", is_npu=True, is_on_runtime=False),
+    "u85": Column("arm:ethos-u85-256", is_npu=True, is_on_runtime=False),
+    "htp": Column("qualcomm:sm8650", is_npu=True),
+    "xnnpack": Column("xnnpack"),
+    "xnnpack-float": Column("xnnpack", is_float=True),
+    "openvino": Column(
+        "openvino", stock_quantizer="et_passkit_openvino.toolchain.presets:OpenVINOQuantizer"
+    ),
+    "openvino-float": Column("openvino", is_float=True),
+    "vgf": Column("arm:vgf"),
+    "vgf-float": Column("arm:vgf", is_float=True),
+}
 RIGHT_DB = 20.0
 VERDICTS = ("whole and right", "on the CPU", "below 20 dB", "error")
 _WRONG_SHAPE_DB, _EXACT_DB = -200.0, 60.0
@@ -60,7 +93,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
 
     @property
     def is_miscompiled(self) -> bool:
-        if self.target.endswith("-float"):
+        if TARGETS[self.target].is_float:
             return self.db is not None and self.db < _EXACT_DB
         return self.verdict == "below 20 dB" and (self.quantized_db or 0) >= RIGHT_DB
 
@@ -115,21 +148,17 @@ class Survey:
     def _measure(self, name: str, target: str, flow: Flow, stock: Outcome | None) -> Outcome:
         warnings.simplefilter("ignore", et_passkit.PasskitWarning)
         model, inputs = copy.deepcopy(self._models[name])
-        plan = et_passkit.plan(TARGETS[target], only=[] if flow == "stock" else None)
-        is_early = ":" in TARGETS[target]  # On the CPUs, most passes follow quantization.
+        column = TARGETS[target]
+        plan = et_passkit.plan(column.target, only=[] if flow == "stock" else None)
         if (
-            is_early
+            column.is_npu
             and stock
-            and not stock.error
-            and not _is_changed(model, inputs, TARGETS[target])
+            and not (stock.error or _is_changed(model, inputs, column.target))
         ):
             return msgspec.structs.replace(stock, flow=flow, is_reused=True)
-        is_float = target.endswith("-float")
-        int8: Any = {} if is_float else {"quantizer": "int8", "calibration": [inputs]}
-        if (target, flow) == ("openvino", "stock"):  # Our preset mends this quantizer.
-            from et_passkit_openvino.toolchain.presets import OpenVINOQuantizer
-
-            int8["quantizer"] = OpenVINOQuantizer()
+        int8: Any = {} if column.is_float else {"quantizer": "int8", "calibration": [inputs]}
+        if flow == "stock" and column.stock_quantizer:
+            int8["quantizer"] = pkgutil.resolve_name(column.stock_quantizer)()
         edge = et_passkit.lower(model, inputs, plan, validation=False, **int8)
         outcome = Outcome(
             name, target, flow, len(Program(edge.exported_program()).find({DELEGATE}))
@@ -137,17 +166,21 @@ class Survey:
         outcome.cpu = [remark.operator for remark in plan.report.on_cpu]
         outcome.reasons = list(dict.fromkeys(remark.text for remark in plan.report.on_cpu))
         outcome.passes = [record.name for record in plan.report.passes if record.changed]
-        outcome.db = _worst_db(model, inputs, _runner(edge, target))
-        if outcome.db < RIGHT_DB and not is_float:
+        outcome.db = _worst_db(model, inputs, _runner(edge, column))
+        if outcome.db < RIGHT_DB and not column.is_float:
             outcome.quantized_db = _worst_db(model, inputs, _quantized(model, inputs, plan))
         return outcome
 
 
 def _warm_up() -> None:
     """Workers are forks, so what is imported and cached here is not done again after a crash."""
+    if variables := layer_variables():  # For VGF. This process has read its library path already.
+        os.environ.update(variables)
+        for library in Path(variables["LD_LIBRARY_PATH"].split(os.pathsep)[0]).glob("*.so"):
+            ctypes.CDLL(str(library))
     with silenced():
         model, inputs = nn.Linear(4, 4), (torch.ones(1, 4),)
-        et_passkit.measure(model, inputs, TARGETS["u55"], quantizer="int8", validation=False)
+        et_passkit.measure(model, inputs, TARGETS["u55"].target, quantizer="int8", validation=False)
 
 
 def _is_changed(model: nn.Module, inputs: tuple[Any, ...], target: str) -> bool:
@@ -156,10 +189,9 @@ def _is_changed(model: nn.Module, inputs: tuple[Any, ...], target: str) -> bool:
     return any(record.changed for record in plan.report.passes)
 
 
-def _runner(edge: Any, target: str) -> Callable[..., Any]:
-    if target.startswith("u"):
+def _runner(edge: Any, column: Column) -> Callable[..., Any]:
+    if not column.is_on_runtime:
         return et_passkit.simulator(edge)
-    # `simulator` would start an interpreter to shield its caller. A worker is free to crash.
     method = runtime.load(edge.to_executorch().buffer, "forward")
     return lambda *inputs: method(pytree.tree_leaves(inputs))
 

@@ -41,6 +41,9 @@ class RuntimeSimulator(ProgramSimulator):
     def load(self, method: LoweredMethod) -> Function:
         return execution.on_runtime(method, CAN_FORK)
 
+    def cannot_run(self, method: LoweredMethod) -> str | None:
+        return _lacking(execution.delegates_of(Program(method.program)))
+
 
 class PyTorchSimulator(ProgramSimulator):
     """For a program without delegates, whose kernels are on the device and defined in PyTorch."""
@@ -169,11 +172,15 @@ class Simulator:
                     break
                 reasons.append(reason)
         whole = next((d for d in devices if isinstance(d, ProgramSimulator)), None)
-        if simulated or not whole or isinstance(whole, RuntimeSimulator):
-            rest = [call for call in self._program.find({DELEGATE}) if call not in simulated]
-            _require_runtime(map(execution.delegate_of, rest), *reasons)
-            if simulated and rest and not execution.can_be_split(self._program, simulated):
-                raise _NoSimulator("the program cannot be cut at its delegates")
+        rest = [call for call in self._program.find({DELEGATE}) if call not in simulated]
+        if whole and not simulated:
+            lacking = whole.cannot_run(method)
+        else:
+            lacking = _lacking(map(execution.delegate_of, rest))
+        if lacking:
+            raise _NoSimulator(next(iter(reasons), lacking))
+        if simulated and rest and not execution.can_be_split(self._program, simulated):
+            raise _NoSimulator("the program cannot be cut at its delegates")
         self._worker = self._run = Worker(_Server(method, simulated, whole), CALL_SECONDS)
         names = [*(device.description for device in simulated.values()), self._worker(None)]
         return " and ".join(dict.fromkeys(names))
@@ -206,10 +213,9 @@ class _Server:
         return RUNTIME
 
 
-def _require_runtime(delegates: Iterable[Any], *reasons: str) -> None:
-    for delegate in delegates:
-        if not execution.runtime_has(delegate):
-            raise _NoSimulator(next(iter(reasons), f"nothing here runs {delegate.backend_id}"))
+def _lacking(delegates: Iterable[Any]) -> str | None:
+    unknown = (one.backend_id for one in delegates if not execution.runtime_has(one))
+    return next((f"nothing here runs {backend}" for backend in unknown), None)
 
 
 def _flat_inputs(spec: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

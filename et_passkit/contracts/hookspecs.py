@@ -50,6 +50,8 @@ def annotate_layout(context: Context) -> Iterable[PassSpec] | None:
 def declare_target(context: Context) -> Target | None:
     """The chips, partitioners and toolchain of the plugin's own target.
 
+    It is asked without a chip for its chips and partitioners, and then with the chip for the rest.
+
     >>> return Target(chips=["a1"], partitioners=["acme.backend.AcmePartitioner"])
     """
 

@@ -53,8 +53,8 @@ class Plugin:
     def parts(self, context: Context) -> list[Part | Preset]:
         return self._call("declare_parts", context, _as_parts) or []
 
-    def target(self) -> Target | None:
-        return self._call("declare_target", Context(self.name), _as_target)
+    def target(self, context: Context | None = None) -> Target | None:
+        return self._call("declare_target", context or Context(self.name), _as_target)
 
     def core_passes(self, context: Context) -> Mapping[str, Mapping[str, Any]]:
         return self._call("use_core_passes", context, dict) or {}

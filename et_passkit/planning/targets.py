@@ -18,10 +18,9 @@ class UnclaimedPartitionerError(PasskitError):
 def find_target(target: str | Any, plugins: list[Plugin]) -> tuple[Context, Target]:
     context = _read_name(target) if isinstance(target, str) else _claim(target, plugins)
     owners = [plugin for plugin in plugins if plugin.name == context.target]
-    declared = _declaration(owners)
     if context.chip and owners:
-        context = replace(context, chip=_find_chip(context, declared))
-    return context, declared
+        context = replace(context, chip=_find_chip(context, _declaration(owners)))
+    return context, _declaration(owners, context)
 
 
 def unwrapped(partitioner: Any) -> Any:
@@ -69,8 +68,8 @@ def _claim(partitioner: Any, plugins: list[Plugin]) -> Context:
     return Context(plugin.name, chip and canonical(chip), partitioner)
 
 
-def _declaration(owners: list[Plugin]) -> Target:
-    declared = [(plugin, target) for plugin in owners if (target := plugin.target())]
+def _declaration(owners: list[Plugin], context: Context | None = None) -> Target:
+    declared = [(plugin, target) for plugin in owners if (target := plugin.target(context))]
     if len(declared) > 1:
         raise PasskitError(
             f"The target {owners[0].name!r} is declared by "

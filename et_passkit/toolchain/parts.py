@@ -132,6 +132,10 @@ class ProgramSimulator(_Listener, ABC):
         Both are called in a process of their own that is free to abort.
         """
 
+    def cannot_run(self, method: LoweredMethod) -> str | None:
+        """Why `load` cannot take a method here, if there is a reason."""
+        return None
+
 
 class Reader(_OfContext, ABC):
     """Turns files into batches. Unless the user names a reader, their ``suffixes`` decide.

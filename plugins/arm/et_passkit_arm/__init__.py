@@ -3,46 +3,54 @@
 from __future__ import annotations
 
 import importlib.util
-import pkgutil
+from dataclasses import replace
 from typing import Any
 
 from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
-from et_passkit_arm.planning import board, legal, rules
+from et_passkit_arm.planning import board, legal, rules, vgf
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _CORTEX, _CORES = "cortex-m", "0 0plus 3 4 7 23 33 35p 55 85".split()
 _PARTITIONERS = ["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"]
+_AT = f"{__name__}.toolchain"
 
 
 @hookimpl
 def declare_target(context: Context) -> Target:
-    return Target(
-        chips=[f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes]
-        + [f"{_CORTEX}{core}" for core in _CORES],
+    npus = [f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes]
+    tosa = Target(
+        chips=[*npus, *(f"{_CORTEX}{core}" for core in _CORES), vgf.CHIP],
         partitioners=_PARTITIONERS,
         chip_of=_chip_of,
-        toolchain=_toolchain,
-        missing=_missing,
+        toolchain=f"{_AT}.tosa:Tosa",
         wide_preset="a16w8",
         widens_results=True,
         seams=rules.SEAMS,
-        options=board.OPTIONS,
-        check_options=board.checked,
     )
+    if _is_cortex_m(context):
+        return replace(tosa, toolchain=f"{_AT}.cortex_m:CortexM")
+    if context.chip == vgf.CHIP:
+        return replace(tosa, toolchain=f"{_AT}.vgf:Vgf", missing=vgf.missing)
+    if _is_plain_tosa(context):
+        return tosa
+    own: dict[str, Any] = {"options": board.OPTIONS, "check_options": board.checked}
+    return replace(tosa, toolchain=f"{_AT}.ethos_u:EthosU", missing=_missing_vela, **own)
 
 
 @hookimpl
 def declare_parts(context: Context) -> list[Part | Preset]:
-    int8, at = Preset("int8", "The vendor's own 8-bit quantizer"), f"{__name__}.toolchain"
+    int8 = Preset("int8", "The vendor's own 8-bit quantizer")
     if _is_cortex_m(context):
-        kernels = f"{at}.cortex_m:ReferenceKernels"
+        kernels = f"{_AT}.cortex_m:ReferenceKernels"
         return [int8, Part("simulator", "reference-kernels", kernels, "The kernels, in PyTorch")]
-    return [
-        int8,
-        *rules.PRESETS,
-        Part("simulator", "tosa", f"{at}.reference_model:ReferenceModel", "TOSA's reference model"),
-        Part("cost_model", "vela", f"{at}.vela_cycles:VelaCycles", "Vela's cycles and SRAM"),
-    ]
+    tosa = Part(
+        "simulator", "tosa", f"{_AT}.reference_model:ReferenceModel", "TOSA's reference model"
+    )
+    if context.chip == vgf.CHIP:
+        vulkan = Part("simulator", "vulkan", f"{_AT}.vgf:Emulation", "Arm's emulation on Vulkan")
+        return [int8, *vgf.PRESETS, vulkan, tosa]
+    vela = Part("cost_model", "vela", f"{_AT}.vela_cycles:VelaCycles", "Vela's cycles and SRAM")
+    return [int8, *rules.PRESETS, tosa, vela]
 
 
 @hookimpl
@@ -50,7 +58,9 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
     if _is_cortex_m(context):
         own = "remove_redundant_ops", "contiguous_inside", "fold_pixel_scaling"
         return rules.CLEANUPS | {f"core.{name}": {} for name in own}
-    if _is_other_tosa_backend(context):
+    if context.chip == vgf.CHIP:
+        return rules.CLEANUPS | vgf.CORE_PASSES
+    if _is_plain_tosa(context):
         return rules.CLEANUPS
     passes = rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
     return passes | (rules.FOR_SLOW_WEIGHTS if board.memory_of(context).has_slow_weights else {})
@@ -138,29 +148,30 @@ def annotate_layout(context: Context) -> list[PassSpec]:
 
 
 def _chip_of(partitioner: Any) -> str | None:
+    if Target(partitioners=[vgf.PARTITIONER]).claims(partitioner):
+        return vgf.CHIP
     return getattr(getattr(partitioner, "compile_spec", None), "target", None)
 
 
 def _has_u55_limits(context: Context) -> bool:
     """With the chip unknown, the result must suit them all."""
-    return "u85" not in (context.chip or "")
-
-
-def _toolchain(context: Context) -> Any:
-    address = "cortex_m:CortexM" if _is_cortex_m(context) else "ethos_u:EthosU"
-    return pkgutil.resolve_name(f"et_passkit_arm.toolchain.{address}")(context)
+    return context.chip != vgf.CHIP and "u85" not in (context.chip or "")
 
 
 def _is_cortex_m(context: Context) -> bool:
     return (context.chip or "").startswith(_CORTEX)
 
 
-def _is_other_tosa_backend(context: Context) -> bool:
-    """VGF and plain TOSA have no chip. What is fast on an Ethos-U is only more operators there."""
+def _is_plain_tosa(context: Context) -> bool:
     return context.chip is None and Target(partitioners=_PARTITIONERS).claims(context.partitioner)
 
 
-def _missing() -> str | None:
+def _is_other_tosa_backend(context: Context) -> bool:
+    """What is fast on an Ethos-U is only more operators there."""
+    return context.chip == vgf.CHIP or _is_plain_tosa(context)
+
+
+def _missing_vela() -> str | None:
     if importlib.util.find_spec("ethosu") is None:
         return "Vela is not installed. Install et-passkit-arm with its extra, [ethos-u]."
     return None

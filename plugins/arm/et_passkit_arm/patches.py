@@ -41,6 +41,12 @@ COMPILE = Internal(
     parameters="tosa_flatbuffer compile_spec",
     within=_TO_VELA,
 )
+CONVERT = Internal(
+    f"{_ARM}.vgf:VgfBackend._compile_tosa_flatbuffer",
+    "We need the TOSA graph to simulate, and the backend drops it",
+    parameters="tosa_flatbuffer compile_spec",
+    within=f"{_ARM}.vgf:VgfBackend.preprocess",
+)
 QUANT_ARGS = Internal(
     f"{_ARM}._passes.quant_args:QuantArgs",
     "The serialiser reads zero points from this class, which has no public name",

@@ -113,6 +113,7 @@ def recurrent(m, x):
         (chain("padded", IMAGE, lambda: [nn.AvgPool2d(3, 1, 1)]), "int8"),
         (chain("overhanging", (1, 2, 8, 8, 8), lambda: [nn.AvgPool3d(3, 2, 1, True)]), None),
         (chain("adaptive", IMAGE, lambda: [nn.AdaptiveMaxPool2d(3)]), None),
+        (chain("group_norm", IMAGE, lambda: [nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8)]), "int8"),
         (Case("lstm", recurrent, (3, 1, 8), parts={"a": lambda: nn.LSTM(8, 8)}), "int8"),
     ],
     ids=str,

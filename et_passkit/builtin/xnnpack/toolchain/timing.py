@@ -9,43 +9,33 @@ from typing import Any
 
 from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
-from et_passkit import CostModel, Estimate, LoweredMethod
+from et_passkit import Estimate, LoweredMethod, OperatorCost, RuntimeTimer
 from et_passkit.accuracy.execution import delegates_of
-from et_passkit.accuracy.isolation import ToolError, isolated
 from et_passkit.accuracy.runtime import loaded_program, timer
-from et_passkit.accuracy.simulation import CALL_SECONDS
 from et_passkit.builtin.xnnpack import patches
 from et_passkit.builtin.xnnpack.toolchain.attribution import Event, operator_costs
-from et_passkit.engine import Program, value
-from et_passkit.verification.samples import stored_as
+from et_passkit.engine import Program
 
 _TRACED_CALLS = 3
 
 
-class RuntimeTime(CostModel):
-    """Unlike the host's `RuntimeTimer`, it sets the threads, and traces the time to operators."""
+class RuntimeTime(RuntimeTimer):
+    """It sets the threads, and traces the time to operators."""
 
     def estimate(self, method: LoweredMethod) -> Estimate | None:
-        program = Program(method.program)
-        if any(delegate.backend_id != "XnnpackBackend" for delegate in delegates_of(program)):
-            return None
-        pte = method.serialise().buffer
-        inputs = list(map(stored_as, method.inputs, map(value, program.user_inputs())))
+        backends = {delegate.backend_id for delegate in delegates_of(Program(method.program))}
+        return super().estimate(method) if backends <= {"XnnpackBackend"} else None
+
+    def _run(self, pte: bytes, name: str, inputs: Sequence[Any]) -> tuple[float, bytes]:
+        threads, set_threads = patches.THREAD_COUNT.load()(), patches.SET_THREADS.load()
+        set_threads(1)
         try:
-            total, trace = isolated(lambda: _run(pte, method.name, inputs), CALL_SECONDS)
-        except ToolError:  # The check of accuracy says why the program does not run.
-            return None
-        costs = operator_costs(program, _events(trace), total)
-        return Estimate(total, "ms", operators=costs, is_timed=True)
+            return timer(pte, name)(inputs), _traced(pte, name, inputs)
+        finally:
+            set_threads(threads)  # Where the system has no fork, this is the user's process.
 
-
-def _run(pte: bytes, name: str, inputs: Sequence[Any]) -> tuple[float, bytes]:
-    threads, set_threads = patches.THREAD_COUNT.load()(), patches.SET_THREADS.load()
-    set_threads(1)
-    try:
-        return timer(pte, name)(inputs), _traced(pte, name, inputs)
-    finally:
-        set_threads(threads)  # Where the system has no fork, this is the user's process.
+    def _costs(self, method: LoweredMethod, total: float, trace: bytes) -> Sequence[OperatorCost]:
+        return operator_costs(Program(method.program), _events(trace), total)
 
 
 def _traced(pte: bytes, name: str, inputs: Sequence[Any]) -> bytes:

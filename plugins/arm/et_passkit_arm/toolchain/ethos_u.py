@@ -9,34 +9,36 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.arm.ethosu import EthosUPartitioner
 from executorch.exir import (
-    EdgeCompileConfig,
     EdgeProgramManager,
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
 )
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from torch.fx import Node
+from torch.export import ExportedProgram
 
-from et_passkit import Auditor, PasskitError, PasskitWarning, Seams, Toolchain
+from et_passkit import PasskitError, PasskitWarning
 from et_passkit_arm import patches
 from et_passkit_arm.compile_specs import compile_spec_of, compiler_settings, run_vela
 from et_passkit_arm.passes.tosa.estimator import Estimator
 from et_passkit_arm.planning.board import is_for_linux, require_consistent
-from et_passkit_arm.toolchain import audit, presets
-from et_passkit_arm.toolchain.seams import opened
+from et_passkit_arm.toolchain.tosa import Tosa
 
 
-class EthosU(Toolchain):
-    survives_fork = True
+class EthosU(Tosa):
+    def compile_spec(self) -> Any:
+        return compile_spec_of(self.context)
+
+    def new_cost(self) -> Callable[[ExportedProgram], float]:
+        return Estimator(self.context).of_program
 
     def session(self) -> AbstractContextManager[Any]:
         require_consistent(self.context)  # No plan has looked at a partitioner's flags.
         return patches.VELA_MAIN.wrapped(partial(run_vela, self.context))
 
     def partitioner(self, quantized: bool) -> EthosUPartitioner:
-        spec = compile_spec_of(self.context)
+        spec = self.compile_spec()
         if self.context.options:  # Else the first pass that asks Vela would get the blame.
             compiler_settings(spec)
         if not quantized:
@@ -48,21 +50,11 @@ class EthosU(Toolchain):
             )
         return EthosUPartitioner(spec)
 
-    def quantizer(self) -> Any:
-        return presets.vendors_own(compile_spec_of(self.context))
-
-    def mixed_quantizer(self, default: str, preset_of: Callable[[Node], str]) -> Any:
-        return presets.MixedQuantizer(compile_spec_of(self.context), default, preset_of)
-
-    def compile_config(self) -> EdgeCompileConfig:
-        return EdgeCompileConfig(_check_ir_validity=False)
-
     def to_executorch(
         self, edge: EdgeProgramManager, config: ExecutorchBackendConfig
     ) -> ExecutorchProgramManager:
         """Firmware reads the program from one array, and has Cortex-M kernels around the NPU."""
-        spec = compile_spec_of(self.context)
-        if isinstance(spec, EthosUCompileSpec) and not is_for_linux(spec.compiler_flags):
+        if not is_for_linux(self.compile_spec().compiler_flags):
             from executorch.backends.cortex_m.passes import ReplaceQuantNodesPass
 
             edge = edge.transform([ReplaceQuantNodesPass()])
@@ -79,11 +71,3 @@ class EthosU(Toolchain):
                 "known. Install the version of ExecuTorch that et-passkit-arm asks for."
             )
         return int.from_bytes(rest[16:20], "little")
-
-    def open_seams(self, seams: Seams) -> AbstractContextManager[None]:
-        spec = compile_spec_of(self.context)
-        has_vela = isinstance(spec, EthosUCompileSpec)
-        return opened(seams, spec, lambda: Estimator(self.context).of_program if has_vela else None)
-
-    def audit(self, auditor: Auditor) -> None:
-        audit.show_passes(auditor)

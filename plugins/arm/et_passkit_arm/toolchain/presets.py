@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 from executorch.backends.arm.ethosu import EthosUCompileSpec
-from executorch.backends.arm.quantizer import EthosUQuantizer, TOSAQuantizer, arm_quantizer
+from executorch.backends.arm.quantizer import (
+    EthosUQuantizer,
+    TOSAQuantizer,
+    VgfQuantizer,
+    arm_quantizer,
+)
+from executorch.backends.arm.vgf import VgfCompileSpec
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver
 
@@ -22,8 +28,8 @@ _SMALLEST_SCALE = 2**-24
 
 
 def vendors_own(spec: Any) -> TOSAQuantizer:
-    kind = EthosUQuantizer if isinstance(spec, EthosUCompileSpec) else TOSAQuantizer
-    return kind(spec).set_global(_config("int8"))
+    kinds = {EthosUCompileSpec: EthosUQuantizer, VgfCompileSpec: VgfQuantizer}
+    return kinds.get(type(spec), TOSAQuantizer)(spec).set_global(_config("int8"))
 
 
 class MixedQuantizer(TOSAQuantizer):

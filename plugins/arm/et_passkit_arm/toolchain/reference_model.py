@@ -1,4 +1,4 @@
-"""Run a delegate on the TOSA reference model, from the very graph that Vela was given."""
+"""Run a delegate on the TOSA reference model, from the very graph that its compiler was given."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from et_passkit import Context, DelegateSimulator, PasskitError
 from et_passkit.engine import Program, inverse_permutation, value
 from et_passkit_arm import patches
+from et_passkit_arm.planning import vgf
 
 
 class ReferenceModel(DelegateSimulator):
@@ -20,15 +21,17 @@ class ReferenceModel(DelegateSimulator):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._graphs: dict[bytes, bytes] = {}  # By the command stream that was made of each.
+        self._graphs: dict[bytes, bytes] = {}  # By the binary that was made of each.
 
     def listening(self) -> AbstractContextManager[None]:
+        is_vgf = self.context.chip == vgf.CHIP
+
         def keep_graph(compile_: Callable[..., Any], graph: bytes, *args: Any) -> Any:
             compiled = compile_(graph, *args)
-            self._graphs[compiled.processed_bytes] = graph
+            self._graphs[compiled if is_vgf else compiled.processed_bytes] = graph
             return compiled
 
-        return patches.COMPILE.wrapped(keep_graph)
+        return (patches.CONVERT if is_vgf else patches.COMPILE).wrapped(keep_graph)
 
     def cannot_run(self, delegate: LoweredBackendModule) -> str | None:
         if delegate.backend_id != "TOSABackend" and delegate.processed_bytes not in self._graphs:

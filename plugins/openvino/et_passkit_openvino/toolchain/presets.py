@@ -81,6 +81,8 @@ class Int8(_Nncf):
             return (
                 spec if is_depthwise and len(shape(source)) == 4 else replace(spec, **_PER_TENSOR)
             )
+        if len(shape(source)) < 2:  # A norm's gain or bias, which NNCF takes for a weight.
+            return None
         if self._context.options.get("vnni") or is_depthwise or op_name(readers[0]) == "embedding":
             return spec
         # Without VNNI, two products of bytes are added in 16 bits: 2 * 255 * 64 fits.
