@@ -16,7 +16,7 @@ QNN_READY := .qnn/lib
 WITH_QNN := QNN_SDK_ROOT="$(QNN)" LD_LIBRARY_PATH="$(QNN)/lib/x86_64-linux-clang:$$LD_LIBRARY_PATH"
 endif
 
-.PHONY: demo test test-quick test-1.5.1 lint bench setup
+.PHONY: demo test test-quick test-1.5.1 test-vgf lint bench setup
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
@@ -42,6 +42,14 @@ OLDER := $(addprefix tests/,contracts planning/test_planning.py verification/tes
 
 test-1.5.1:
 	$(MAKE) test VENV=.venv-1.5.1 TESTS="-m 'not main_version' $(or $(TESTS),$(OLDER))" STACK=executorch-older
+
+# `make test` has these too where the system has a Vulkan driver. This brings one, with micromamba.
+test-vgf: .vulkan
+	VK_DRIVER_FILES="$(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.$$(uname -m).json" \
+	LD_LIBRARY_PATH="$(CURDIR)/.vulkan/lib" $(MAKE) test TESTS=plugins/arm/tests/toolchain/test_vgf.py
+
+.vulkan:
+	micromamba create -q -y -p "$(CURDIR)/$@" -c conda-forge mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -172,12 +172,17 @@ class Survey:
         return outcome
 
 
-def _warm_up() -> None:
-    """Workers are forks, so what is imported and cached here is not done again after a crash."""
-    if variables := layer_variables():  # For VGF. This process has read its library path already.
+def load_vulkan_layers() -> None:
+    """For VGF in this process, which has read its library path already."""
+    if variables := layer_variables():
         os.environ.update(variables)
         for library in Path(variables["LD_LIBRARY_PATH"].split(os.pathsep)[0]).glob("*.so"):
             ctypes.CDLL(str(library))
+
+
+def _warm_up() -> None:
+    """Workers are forks, so what is imported and cached here is not done again after a crash."""
+    load_vulkan_layers()
     with silenced():
         model, inputs = nn.Linear(4, 4), (torch.ones(1, 4),)
         et_passkit.measure(model, inputs, TARGETS["u55"].target, quantizer="int8", validation=False)

@@ -153,9 +153,9 @@ LEGALISING = [
     _legalising(
         "respell_operators",
         "Write an operator that the backend lacks with others that it has",
-        "log2 log_sigmoid softplus mish clamp_min clamp_max clip expand_as reshape_as narrow mt "
-        "swapaxes swapdims max min addcmul threshold jumping square trunc round stack addmm "
-        "bitwise_not relu6 prelu repeat_interleave 4d",
+        "log2 log10 log_sigmoid softplus mish clamp_min clamp_max clip expand_as reshape_as "
+        "narrow mt swapaxes swapdims max min addcmul threshold jumping square trunc round stack "
+        "addmm bitwise_not relu6 prelu repeat_interleave 4d",
     ),
     _pass(
         "select_median",

@@ -23,7 +23,7 @@ from et_passkit.engine.quantization import QuantParams, input_qparams, output_qp
 from et_passkit.engine.refusals import Refusal, require
 from et_passkit.engine.regions import nodes_between, require_private
 from et_passkit.engine.rewrite import Draft, GraphPass, Rewrite
-from et_passkit.engine.sizes import is_static, same_shape, same_size
+from et_passkit.engine.sizes import is_static, plain_order, same_shape, same_size
 
 __all__ = [
     "MOVEMENTS",
@@ -55,6 +55,7 @@ __all__ = [
     "operand",
     "output_qparams",
     "permutation_of",
+    "plain_order",
     "readers",
     "reduced_axes",
     "require",

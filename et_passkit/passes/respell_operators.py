@@ -34,8 +34,8 @@ Speller = Callable[[Arguments, Program], Spelling | None]
 _SOFTPLUS_IS_LINEAR = 20  # From here on, to the last bit of a float32.
 
 
-def _log2(args: Arguments, program: Program) -> Spelling:
-    return lambda input: input.log() * (1 / math.log(2))
+def _log(base: int) -> Speller:
+    return lambda args, program: lambda input: input.log() * (1 / math.log(base))
 
 
 def _log_sigmoid(args: Arguments, program: Program) -> Spelling:
@@ -145,7 +145,8 @@ def _prelu(args: Arguments, program: Program) -> Spelling:
 
 
 _SPELLINGS: dict[str, Speller] = {
-    "log2": _log2,
+    "log2": _log(2),
+    "log10": _log(10),
     "log_sigmoid": _log_sigmoid,
     "softplus": _softplus,
     "mish": _mish,
@@ -176,7 +177,7 @@ _SYNONYMS = {"clip": "clamp", "swapaxes": "transpose", "swapdims": "transpose"}
 class RespellOperators(Legalising[tuple[Node, Spelling]]):
     """Single operators that a backend lacks, in terms of others that it has.
 
-    log2(x)             ->  log(x) / log(2)
+    log2(x)             ->  log(x) / log(2), and likewise log10
     log_sigmoid(x)      ->  -softplus(-x)
     softplus(x)         ->  relu(x) + log1p(exp(-abs(x)))
     mish(x)             ->  x * tanh(softplus(x))

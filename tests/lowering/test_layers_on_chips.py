@@ -27,7 +27,7 @@ SAMPLE = {
 def target_for(chip):
     if chip == "htp" and not os.environ.get("QNN_SDK_ROOT"):
         pytest.skip("no QNN SDK; make test sets one up on x86-64 Linux")
-    return TARGETS[chip]
+    return TARGETS[chip].target
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_resize_goes_by_its_factor_and_not_by_its_sizes(chip):
     ],
 )
 def test_a_layer_that_the_chip_takes_is_not_restated(chip, name):
-    plan = et_passkit.plan(TARGETS[chip], verify=False)
+    plan = et_passkit.plan(TARGETS[chip].target, verify=False)
     plan.pre_quant(torch.export.export(*LAYERS[name]))
     restating = {step.name for step in plan.steps if "when" in step.spec.options}
     assert "core.split_pools" in restating

@@ -67,6 +67,7 @@ def test_another_norm_is_not(forward):
     ("forward", "fires"),
     [
         (lambda m, x: x.abs().log2(), True),
+        (lambda m, x: x.abs().log10(), True),
         (lambda m, x: functional.logsigmoid(x), True),
         (lambda m, x: functional.softplus(x), True),
         (lambda m, x: functional.softplus(x, threshold=2), False),

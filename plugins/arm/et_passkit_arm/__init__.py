@@ -39,18 +39,20 @@ def declare_target(context: Context) -> Target:
 
 @hookimpl
 def declare_parts(context: Context) -> list[Part | Preset]:
-    int8 = Preset("int8", "The vendor's own 8-bit quantizer")
     if _is_cortex_m(context):
         kernels = f"{_AT}.cortex_m:ReferenceKernels"
-        return [int8, Part("simulator", "reference-kernels", kernels, "The kernels, in PyTorch")]
+        return [
+            rules.INT8,
+            Part("simulator", "reference-kernels", kernels, "The kernels, in PyTorch"),
+        ]
     tosa = Part(
         "simulator", "tosa", f"{_AT}.reference_model:ReferenceModel", "TOSA's reference model"
     )
     if context.chip == vgf.CHIP:
         vulkan = Part("simulator", "vulkan", f"{_AT}.vgf:Emulation", "Arm's emulation on Vulkan")
-        return [int8, *vgf.PRESETS, vulkan, tosa]
+        return [rules.INT8, *rules.PRESETS, vulkan, tosa]
     vela = Part("cost_model", "vela", f"{_AT}.vela_cycles:VelaCycles", "Vela's cycles and SRAM")
-    return [int8, *rules.PRESETS, tosa, vela]
+    return [rules.INT8, *rules.PRESETS, tosa, vela]
 
 
 @hookimpl
@@ -72,6 +74,8 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
         return []
     is_ethos_u = not _is_other_tosa_backend(context)
     speed = rules.speed_passes(context.chip, board.memory_of(context), on_by_default=is_ethos_u)
+    if context.chip == vgf.CHIP:
+        speed = [replace(spec, default=spec.name in vgf.SPEED_PASSES) for spec in speed]
     return [*speed, *rules.WIDE_PASSES]
 
 
@@ -106,7 +110,7 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             "et_passkit_arm.passes.edge.take_bytes:TakeBytes",
             after=["core.remove_redundant_ops"],
             summary="Let the NPU read an input of uint8, in place of a cast on the CPU",
-            default=not _is_other_tosa_backend(context),
+            default=not _is_plain_tosa(context),
             scopes=["program"],
         ),
         PassSpec(
@@ -155,7 +159,7 @@ def _chip_of(partitioner: Any) -> str | None:
 
 def _has_u55_limits(context: Context) -> bool:
     """With the chip unknown, the result must suit them all."""
-    return context.chip != vgf.CHIP and "u85" not in (context.chip or "")
+    return "u85" not in (context.chip or "")
 
 
 def _is_cortex_m(context: Context) -> bool:

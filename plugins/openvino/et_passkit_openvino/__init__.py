@@ -71,5 +71,6 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             "Write a weight's dequantize as a cast and a product",
             emits=["aten.stack.default", "aten.bitwise_right_shift.Tensor_Scalar"],
         ),
+        _pass("share_dequantize", "Keep codes from passing between two delegates"),
         _pass("respell_logic", "Join masks with the bitwise operators"),
     ]

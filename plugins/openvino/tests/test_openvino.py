@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import et_passkit
+from et_passkit import engine
 from et_passkit.testing import Case, assert_conforms, assert_pass
 
 pytestmark = pytest.mark.main_version
@@ -98,8 +99,9 @@ def test_a_model_that_arrives_with_folded_weights_lowers():
     observed(*inputs)
     folded, name = torch.export.export(convert_pt2e(observed), inputs), "openvino.expand_dequantize"
     edge = et_passkit.lower(folded, inputs, "openvino")
-    with pytest.raises(Exception, match="Model wasn't fully converted"):
-        et_passkit.lower(folded, inputs, "openvino", disable=[name])
+    without = et_passkit.lower(folded, inputs, "openvino", disable=[name])
+    assert engine.Program(without.exported_program()).find({"dequantize"})
+    assert not engine.Program(edge.exported_program()).find({"dequantize"})
     assert_whole(edge, 25)
 
 
@@ -120,6 +122,35 @@ def recurrent(m, x):
 )
 def test_a_layer_that_stock_loses_is_whole_and_right(case, quantizer):
     assert_whole(lowered(case, quantizer), 25 if quantizer else 100)
+
+
+@pytest.mark.parametrize("quantizer", [None, "int8"])
+def test_channels_last_is_kept_from_the_backend_that_would_misread_it(quantizer):
+    model, (x,) = CNN.build()
+    inputs = (x.to(memory_format=torch.channels_last),)
+    data = {"quantizer": quantizer, "calibration": quantizer and [inputs]}
+    report = et_passkit.lower(model, inputs, "openvino", **data).report
+    assert report.cost.delegates == 1 and report.accuracy.sqnr_db > (30 if quantizer else 100)
+    assert ["channels-last" in remark.text for remark in report.on_cpu] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "options", [{"quantized_io": True}, {"quantizer": "auto", "min_sqnr_db": 35}], ids=str
+)
+def test_integer_buffers_and_auto(options):
+    edge = lowered(WIDE, **{"quantizer": "int8"} | options)
+    assert_whole(edge, options.get("min_sqnr_db", 30))
+    assert edge.report.io.is_quantized == ("quantized_io" in options)
+
+
+def test_a_quantized_value_may_be_read_on_both_sides_of_a_cpu_operator():
+    def forward(m, x):
+        y = m.a(x).relu()
+        return m.c(torch.cat([m.b(y).atan(), y], 2))
+
+    parts = dict.fromkeys("abc", lambda: nn.Conv2d(3, 3, 1))
+    report = lowered(Case("", forward, IMAGE, parts=parts), "int8").report
+    assert report.cost.delegates == 2 and report.accuracy.sqnr_db > 30
 
 
 @pytest.mark.parametrize("join", [torch.logical_and, torch.logical_or, torch.logical_xor])

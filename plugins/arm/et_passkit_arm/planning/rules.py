@@ -61,6 +61,7 @@ WIDE_PASSES = [
         assumes_finite=True,
     ),
 ]
+INT8 = Preset("int8", "The vendor's own 8-bit quantizer")
 PRESETS = [
     Preset(
         "a16w8",
@@ -192,7 +193,7 @@ def tosa_passes(context: Context) -> list[PassSpec]:
             pkgutil.resolve_name(f"{_TOSA}.estimator:Estimator")(context)
         )
 
-    exact = {
+    exact: dict[str, tuple[Any, str]] = {
         "pad_in_window": (
             f"{_TOSA}.pad_in_window:PadInWindow",
             "Let a convolution or a pool pad each side by its own amount",
@@ -201,6 +202,8 @@ def tosa_passes(context: Context) -> list[PassSpec]:
             f"{_TOSA}.prune_channels:PruneChannels",
             "Drop channels that are constant for every input, or that no weight reads",
         ),
+    }
+    by_vela = {
         "fit_kernels": (
             respelling("FitKernels"),
             "Drop a kernel's outer zeros, or add some in place of a crop",
@@ -214,6 +217,8 @@ def tosa_passes(context: Context) -> list[PassSpec]:
             "Convolve neighbouring pixels as the channels of one",
         ),
     }
+    if context.chip is None or _is_ethos_u(context):
+        exact |= by_vela
     specs: list[PassSpec] = []
     for name, (factory, summary) in exact.items():
         earlier = [spec.name for spec in specs]

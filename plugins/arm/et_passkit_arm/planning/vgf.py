@@ -5,12 +5,19 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
-from et_passkit_arm.planning import legal, rules
+from et_passkit_arm.planning import legal
 
 CHIP = "vgf"
 PARTITIONER = "executorch.backends.arm.vgf.partitioner.VgfPartitioner"
-PRESETS = rules.PRESETS
-CORE_PASSES: dict[str, dict[str, Any]] = legal.passes(is_u55=False)
+_LEGAL = legal.passes(is_u55=False)  # It has the U85's partitioner.
+CORE_PASSES: dict[str, dict[str, Any]] = _LEGAL | {
+    "core.respell_operators": {"when": [*_LEGAL["core.respell_operators"]["when"], "log10"]},
+    "core.fold_space_to_depth": {},
+    "core.fold_channel_shuffle": {},
+    "core.hoist_slices": {},
+    "core.fold_layer_norm_affine": {},
+}
+SPEED_PASSES = {"arm.expand_layer_norm"}
 
 
 def missing() -> str | None:

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
+from torch.export import ExportedProgram
 
-from et_passkit import LoweredMethod, RuntimeSimulator
+from et_passkit import LoweredMethod, PasskitError, RuntimeSimulator
+from et_passkit.engine import Program, is_static, is_tensor, shape
 from et_passkit_arm.toolchain.tosa import Tosa
 
 _LAYERS = ("Graph", "Tensor")  # The first calls the second.
@@ -29,6 +31,17 @@ class Vgf(Tosa):
 
     def partitioner(self, quantized: bool) -> VgfPartitioner:
         return VgfPartitioner(self.compile_spec())
+
+    def prepare(self, program: ExportedProgram, partitioner: Any) -> ExportedProgram:
+        varying = [
+            x for x in Program(program).user_inputs() if is_tensor(x) and not is_static(*shape(x))
+        ]
+        if varying and not self.compile_spec().tosa_spec.support_extension("shape"):
+            raise PasskitError(
+                f"VGF takes only fixed sizes, and those of {varying[0].name} vary. Leave out "
+                "dynamic_shapes, and lower a method for each size."
+            )
+        return program
 
 
 class Emulation(RuntimeSimulator):

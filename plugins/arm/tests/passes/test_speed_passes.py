@@ -323,17 +323,13 @@ def test_a_mask_that_hides_nothing_is_dropped(fill, fires):
 
 
 @pytest.mark.main_version
-def test_other_tosa_backends_get_no_rewrites_for_ethos_u():
+def test_plain_tosa_gets_no_rewrites_for_ethos_u():
     from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
     from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
-    from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
 
-    for partitioner in (
-        TOSAPartitioner(TosaCompileSpec("TOSA-1.0+INT")),
-        VgfPartitioner(VgfCompileSpec()),
-    ):
-        assert not [step.name for step in plan(partitioner).steps if step.spec.tunable]
-        assert "arm.sum_keepdim" in [step.name for step in plan(partitioner).steps]
+    steps = plan(TOSAPartitioner(TosaCompileSpec("TOSA-1.0+INT"))).steps
+    assert not [step.name for step in steps if step.spec.tunable]
+    assert "arm.sum_keepdim" in [step.name for step in steps]
 
 
 def test_an_unknown_chip_gets_what_every_chip_gets_and_what_the_u55_needs():
