@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import et_passkit
-from et_passkit.builtin.xnnpack.toolchain import timing
+from et_passkit.accuracy import timing
 from et_passkit.builtin.xnnpack.toolchain.attribution import Event, operator_costs
 from et_passkit.engine import Program
 from et_passkit.quantization.layers import layer_of

@@ -50,7 +50,7 @@ def declare_parts(context: Context) -> list[Part | Preset]:
     )
     if context.chip == vgf.CHIP:
         vulkan = Part("simulator", "vulkan", f"{_AT}.vgf:Emulation", "Arm's emulation on Vulkan")
-        return [rules.INT8, *rules.PRESETS, vulkan, tosa]
+        return [*vgf.PRESETS, vulkan, tosa]
     vela = Part("cost_model", "vela", f"{_AT}.vela_cycles:VelaCycles", "Vela's cycles and SRAM")
     return [rules.INT8, *rules.PRESETS, tosa, vela]
 

@@ -53,9 +53,8 @@ def assert_whole(edge, least_db, on="emulation layers"):
 
 
 @needs_driver
-@pytest.mark.parametrize(("quantizer", "least_db"), [(None, 80), ("int8", 25)])
+@pytest.mark.parametrize(("quantizer", "least_db"), [(None, 100), ("int8", 25)])
 def test_awkward_layers_are_whole_and_right(quantizer, least_db):
-    """In float, the bound is the leak that core.bound_masks declares."""
     assert_whole(lowered(Awkward, quantizer=quantizer), least_db)
 
 
