@@ -32,7 +32,14 @@ from et_passkit.reporting.accuracy import (
     OutputAccuracy,
     PartAccuracy,
 )
-from et_passkit.reporting.deployment import IO, Firmware, Port, ProfileRow
+from et_passkit.reporting.deployment import (
+    IO,
+    BuildNeeds,
+    Firmware,
+    PlannedBuffer,
+    Port,
+    ProfileRow,
+)
 from et_passkit.reporting.observer import Observer
 from et_passkit.reporting.quantization import Candidate, Choice, Quantization
 from et_passkit.reporting.records import Cost, Hunk, Location, NodeView, PassRecord, Remark, Verdict
@@ -41,7 +48,7 @@ from et_passkit.reporting.scores import ChangedInput, Score
 if TYPE_CHECKING:
     from et_passkit.accuracy.simulation import PyTorchSimulator, RuntimeSimulator, Simulator
     from et_passkit.accuracy.timing import RuntimeTimer
-    from et_passkit.api.lowering import lower, measure, simulator, to_executorch
+    from et_passkit.api.lowering import lower, measure, simulator, to_executorch, write_firmware
     from et_passkit.api.partitioners import (
         PassesMixin,
         WithPasses,
@@ -78,6 +85,7 @@ __all__ = [
     "AccuracyError",
     "Auditor",
     "BackendFault",
+    "BuildNeeds",
     "Candidate",
     "ChangedInput",
     "Choice",
@@ -112,6 +120,7 @@ __all__ = [
     "PasskitWarning",
     "Photographs",
     "Plan",
+    "PlannedBuffer",
     "Port",
     "Preset",
     "ProfileRow",
@@ -150,12 +159,13 @@ __all__ = [
     "to_edge_transform_and_lower",
     "to_executorch",
     "tune",
+    "write_firmware",
 ]
 
 _LAZY = {
     "accuracy.simulation": "PyTorchSimulator RuntimeSimulator Simulator",
     "accuracy.timing": "RuntimeTimer",
-    "api.lowering": "lower measure simulator to_executorch",
+    "api.lowering": "lower measure simulator to_executorch write_firmware",
     "api.partitioners": "PassesMixin WithPasses open_seams to_edge_transform_and_lower",
     "api.recipes": "add_to_recipe",
     "api.replaying": "replay shrink",

@@ -37,9 +37,11 @@ def loaded_program(pte: bytes | Path, **options: Any) -> Any:
 def load(pte: bytes, name: str, earlier: Sequence[tuple[str, Sequence[Any]]] = ()) -> Method:
     """``earlier`` has calls of other methods, which are made first."""
     program = loaded_program(pte)
+    # Loading a method sets the buffers that it is the first to write, also for the others.
+    methods = {own: program.load_method(own) for own in sorted(program.method_names)}
     for other, inputs in earlier:
-        program.load_method(other).execute(inputs)
-    method = program.load_method(name)
+        methods[other].execute(inputs)
+    method = methods[name]
 
     def call(inputs: Sequence[Any], _keep_alive: object = program) -> list[Any]:
         return [y.clone() if isinstance(y, torch.Tensor) else y for y in method.execute(inputs)]

@@ -56,11 +56,16 @@ class PyTorchSimulator(ProgramSimulator):
 
 @dataclass(frozen=True)
 class Carried:
-    """How a model nests its own inputs and outputs, and the state in the ports after them."""
+    """How a model nests its own inputs and outputs, and the state in the ports after them.
+
+    Attributes:
+        names: Of that state. Methods that share it have the same.
+    """
 
     in_spec: Any
     out_spec: Any
     state: Sequence[torch.Tensor]
+    names: Sequence[str]
 
 
 class Simulator:

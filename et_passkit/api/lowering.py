@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -24,6 +25,7 @@ from et_passkit.lowering.capturing import Source
 from et_passkit.lowering.lowered import Lowered, history_of, simulator_of
 from et_passkit.lowering.request import Request
 from et_passkit.lowering.reviewing import review
+from et_passkit.reporting.files import require_ours, write_together
 from et_passkit.reporting.progress import Progress, reporter
 from et_passkit.reporting.records import Cost
 
@@ -178,12 +180,32 @@ def simulator(edge: EdgeProgramManager, method: str | None = None) -> Simulator:
 
 def to_executorch(edge: EdgeProgramManager) -> ExecutorchProgramManager:
     """`Lowered.to_executorch`, for what `lower` or `measure` returns."""
-    if not isinstance(edge := _unwrapped(edge, "to_executorch"), Lowered):
+    return _lowered(edge, "to_executorch").to_executorch()
+
+
+@contained
+def write_firmware(edge: EdgeProgramManager, folder: str | Path, name: str = "model") -> None:
+    """Write what `lower` returns as C sources, with a ``CMakeLists.txt`` and a test.
+
+    Args:
+        folder: It is made if need be. No file in it is replaced, unless this has written it.
+        name: Begins each file, function and macro.
+    """
+    from et_passkit.firmware.folder import firmware_files
+
+    lowered, folder = _lowered(edge, "write_firmware"), Path(folder).expanduser()
+    files = firmware_files(lowered, lowered.to_executorch().buffer, name)
+    require_ours(folder, files)
+    write_together({folder / file: content for file, content in files.items()})
+
+
+def _lowered(edge: Any, caller: str) -> Lowered:
+    if not isinstance(edge := _unwrapped(edge, caller), Lowered):
         raise PasskitError(
-            "to_executorch takes what lower returns. For another EdgeProgramManager, call its own "
-            "method of that name."
+            f"{caller} takes what lower returns. For another EdgeProgramManager, call its own "
+            "to_executorch."
         )
-    return edge.to_executorch()
+    return edge
 
 
 def _unwrapped(edge: Any, caller: str) -> EdgeProgramManager:

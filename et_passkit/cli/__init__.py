@@ -142,6 +142,12 @@ def lower(
     header: Annotated[
         Path | None, typer.Option(help="Write a C header with buffers, memory and kernels.")
     ] = None,
+    firmware: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Write C sources with an API, a CMakeLists.txt and a test."
+        ),
+    ] = None,
     bundle: Annotated[
         Path | None, typer.Option(help="Write a .bpte, which holds the example and its result.")
     ] = None,
@@ -254,7 +260,7 @@ def lower(
         | ({"context": context} if context else {}),
         targets=_names(target),
         plan_file=plan_file,
-        outputs=Outputs(output, report, header, save_plan, bundle, etrecord),
+        outputs=Outputs(output, report, header, save_plan, bundle, etrecord, firmware),
         request=Request(
             quantizer=_quantizer(quantizer, int8, bool(calibration) and plan_file is None),
             overrides=dict(map(_override, _names(override))),

@@ -19,7 +19,7 @@ from et_passkit.cli.models import (
     model_file,
     weight_files,
 )
-from et_passkit.cli.outputs import Outputs, write
+from et_passkit.cli.outputs import Outputs
 from et_passkit.cli.terminal import Say, working
 from et_passkit.contracts.errors import warn
 from et_passkit.contracts.spec import AUTO, INT8, canonical
@@ -27,6 +27,7 @@ from et_passkit.contracts.step import Step
 from et_passkit.lowering.request import Request
 from et_passkit.planning.saved import of_method
 from et_passkit.planning.target_options import options_of
+from et_passkit.reporting.files import write_together
 from et_passkit.reporting.records import PassRecord
 from et_passkit.reporting.report import remark_lines, result_text
 
@@ -100,7 +101,7 @@ class Command:
             edge = fulfil(replace(task, request=request), say)
         except AccuracyError as error:
             if self.outputs.report:  # It shows where the accuracy went.
-                write(self.outputs.of_report(plan.report, title))
+                write_together(self.outputs.of_report(plan.report, title))
                 error.args = (f"{error} See {self.outputs.report}.",)
             has_limit = any(request.of(name).has_limits for name in task.unit.methods)
             if has_limit or not self.compare:
@@ -110,10 +111,10 @@ class Command:
         for name, own in stock.methods.items():
             edge.report.methods[name].stock_profile = own.profile
         say("Serialising")
-        files = self.outputs.contents(edge, task.unit, title)
+        files = self.outputs.contents(edge, title)
         if path := self.outputs.plan:
             files[path] = plan_text(plan, path).encode()
-        write(files)
+        write_together(files)
         return edge.report, notes, f"Wrote {' and '.join(map(str, self.outputs.paths))}"
 
     def _checked_plan(self) -> Plan:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import et_passkit
 from et_passkit import PasskitError, Report
-from et_passkit.reporting.files import is_same_file, require_replaceable, staged
+from et_passkit.reporting.files import is_same_file, require_ours, require_replaceable
 
 if TYPE_CHECKING:
     from et_passkit.lowering.lowered import Lowered
-    from et_passkit.lowering.unit import Unit
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,7 @@ class Outputs:
     plan: Path | None
     bundle: Path | None
     etrecord: Path | None
+    firmware: Path | None
 
     @property
     def paths(self) -> list[Path]:
@@ -34,22 +32,31 @@ class Outputs:
     def check(self, inputs: Iterable[Path | None]) -> None:
         """None may replace an input, or another output."""
         taken = list(filter(None, inputs))
+        if self.firmware:
+            require_ours(self.firmware, ["CMakeLists.txt"])
         for path in self.paths:
-            require_replaceable(path)
+            if path is not self.firmware:
+                require_replaceable(path)
             if any(is_same_file(path, other) for other in taken):
                 raise PasskitError(
                     f"{path} would be overwritten while in use. Choose another name."
                 )
             taken.append(path)
 
-    def contents(self, edge: Lowered, unit: Unit, title: str) -> dict[Path, bytes]:
+    def contents(self, edge: Lowered, title: str) -> dict[Path, bytes]:
         """All but the plan."""
         built, report = edge.to_executorch(), edge.report
         files = {self.pte: built.buffer, **self.of_report(report, title)}
         if self.header:
             files[self.header] = report.to_header(self.header.stem).encode()
         if self.bundle:
-            files[self.bundle] = _bundled(edge, built, unit)
+            files[self.bundle] = _bundled(edge, built)
+        if self.firmware:
+            from et_passkit.firmware.folder import firmware_files
+
+            sources = firmware_files(edge, built.buffer, self.pte.stem)
+            require_ours(self.firmware, sources)
+            files |= {self.firmware / name: content for name, content in sources.items()}
         if self.etrecord:
             with tempfile.TemporaryDirectory() as folder:
                 built.get_etrecord().save(file := Path(folder, "etrecord.bin"))
@@ -63,13 +70,7 @@ class Outputs:
         return {self.report: text.encode(errors="replace")}
 
 
-def write(files: Mapping[Path, bytes]) -> None:
-    with ExitStack() as together:
-        for path, content in files.items():
-            together.enter_context(staged(path)).write_bytes(content)
-
-
-def _bundled(edge: Lowered, built: Any, unit: Unit) -> bytes:
+def _bundled(edge: Lowered, built: Any) -> bytes:
     """The program with each method's example, and what the simulator makes of that."""
     from executorch.devtools import BundledProgram
     from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
@@ -77,17 +78,9 @@ def _bundled(edge: Lowered, built: Any, unit: Unit) -> bytes:
         serialize_from_bundled_program_to_flatbuffer,
     )
 
-    from et_passkit.lowering.lowered import report_of
-    from et_passkit.quantization.integer_io import as_codes, as_stored
+    from et_passkit.firmware.rehearsal import Rehearsal
+    from et_passkit.lowering.lowered import history_of
 
-    suites = []
-    for name, method in unit.methods.items():
-        io = report_of(edge, method).io
-        assert io is not None
-        inputs = method.inputs or []
-        with et_passkit.simulator(edge, name) as simulator:
-            outputs = simulator.run(inputs)[1]
-        sides = (inputs, io.inputs), (outputs, io.outputs)
-        case = MethodTestCase(*(as_stored(as_codes(items, ports), ports) for items, ports in sides))
-        suites.append(MethodTestSuite(name, [case]))
+    takes = [Rehearsal(edge).call(method) for method in history_of(edge).unit.methods.values()]
+    suites = [MethodTestSuite(t.method, [MethodTestCase(t.inputs, t.outputs)]) for t in takes]
     return serialize_from_bundled_program_to_flatbuffer(BundledProgram(built, suites))

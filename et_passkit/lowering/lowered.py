@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,12 +24,12 @@ from et_passkit.engine.internals import pytree
 from et_passkit.engine.process import contained
 from et_passkit.engine.program import Program
 from et_passkit.lowering import state
+from et_passkit.lowering.needs import firmware_of
 from et_passkit.lowering.order import earlier_calls
 from et_passkit.lowering.report import Report
 from et_passkit.lowering.routes import Route
 from et_passkit.lowering.unit import Method, Unit
 from et_passkit.quantization.integer_io import as_codes, io_of
-from et_passkit.reporting.deployment import Firmware
 from et_passkit.toolchain.base import Toolchain
 from et_passkit.toolchain.parts import LoweredMethod
 from et_passkit.toolchain.ranges import ranges_kept
@@ -78,21 +78,11 @@ class Lowered(EdgeProgramManager):
 
         This object stays as it was.
         """
-        routes, programs = self._history.routes, internals.programs_of(self)
+        programs = internals.programs_of(self)
         built = _whole(self, config, self._history.unit.methods)
         for name, method in self._history.unit.methods.items():
             report_of(self, method).io = io_of(programs[name], method.codes, method.feedback)
-        plans = built.executorch_program.execution_plan
-        kernels = {".".join(filter(None, (o.name, o.overload))) for p in plans for o in p.operators}
-        delegates = [(n, d) for n, p in programs.items() for d in delegates_of(Program(p))]
-        scratch = (v.toolchain.scratch_bytes(d) for n, d in delegates for v in routes[n].vendors)
-        self.report.firmware = Firmware(
-            pte_bytes=len(built.buffer),
-            arena_bytes=max(sum(plan.non_const_buffer_sizes) for plan in plans),
-            scratch_bytes=max(scratch, default=0),
-            kernels=tuple(sorted(kernels)),
-            backends=tuple(sorted({delegate.backend_id for _, delegate in delegates})),
-        )
+        self.report.firmware = firmware_of(built, self._history.unit, self._history.routes)
         return built
 
     def _edited(self, edge: EdgeProgramManager) -> Lowered:
@@ -133,9 +123,15 @@ def simulator_of(
             for other, batches in earlier
             for call in batches
         ]
-        own = replace(own, earlier=calls, serialise=lambda: _whole(lowered, None, {}))
+        own = played_after(own, lowered, calls)
     ports = io_of(own.program, method.codes)
     return Simulator(own, route.devices, ports, skipped, method.carried)
+
+
+def played_after(
+    own: LoweredMethod, lowered: Lowered, calls: Sequence[tuple[str, Sequence[Any]]]
+) -> LoweredMethod:
+    return replace(own, earlier=calls, serialise=lambda: _whole(lowered, None, {}))
 
 
 def _as_it_takes(edge: EdgeProgramManager, method: Method, call: Call) -> list[Any]:

@@ -61,6 +61,7 @@ def _lifted(method: Method, names: Sequence[str], unit: Unit) -> Method:
     if validation:
         validation = played(validation, order.primed(method, unit, lambda m: m.model, True))
     spec, first = method.model.call_spec, list(example.args[inputs:])
+    common = [method.shared.get(name, f"{method.name}.{name}") for name in names]
     return replace(
         method.with_model(model),
         example=example,
@@ -69,7 +70,7 @@ def _lifted(method: Method, names: Sequence[str], unit: Unit) -> Method:
         validation=validation,
         checks=played(method.checks),
         feedback=feedback,
-        carried=Carried(spec.in_spec, spec.out_spec, first),
+        carried=Carried(spec.in_spec, spec.out_spec, first, common),
         shared={own: shared for own, shared in method.shared.items() if own not in names},
     )
 

@@ -16,7 +16,7 @@ from et_passkit.lowering.lowered import Lowered, history_of, report_of
 from et_passkit.lowering.measuring import is_asked
 from et_passkit.lowering.routes import Route
 from et_passkit.lowering.unit import Method
-from et_passkit.planning.target_options import FLASH, SRAM
+from et_passkit.planning.target_options import FLASH, SRAM, heap_refusal
 from et_passkit.precision import explaining
 from et_passkit.reporting.accuracy import Accuracy, BackendFault
 from et_passkit.reporting.progress import Progress
@@ -172,6 +172,8 @@ def _require_room(lowered: Lowered) -> None:
     lowered.to_executorch()
     cost, firmware = report.cost, report.firmware
     assert cost and firmware
+    if SRAM in report.target_options and firmware.on_heap and cost.sram_kib is None:
+        raise PasskitError(heap_refusal(firmware.on_heap[0]))
     sram = cost.sram_kib or (firmware.arena_bytes + firmware.scratch_bytes) / 1024
     needs = {
         SRAM: (sram, "SRAM", "Tune with an SRAM limit, use integer buffers, or shrink the input"),

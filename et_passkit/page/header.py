@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from et_passkit.contracts.errors import PasskitError
-from et_passkit.reporting.deployment import IO, Port
+from et_passkit.reporting.deployment import ALIGNMENT, IO, Firmware, PlannedBuffer, Port
+from et_passkit.reporting.files import MARK
 from et_passkit.reporting.report import ReportData
 
 # The others, such as float16, have no type that every C compiler knows. Their bits get one.
@@ -21,37 +22,64 @@ def header(report: ReportData, name: str) -> str:
         raise PasskitError(
             "The header needs the sizes of the .pte. Call et_passkit.to_executorch(edge) first."
         )
-    prefix = _identifier(name)
-    methods = {f"{prefix}_{_identifier(n)}": own.io for n, own in report.methods.items()}
-    if len(methods) < len(report.methods):
+    prefix = c_identifier(name)
+    named = {f"{prefix}_{c_identifier(method)}": method for method in report.methods}
+    if len(named) < len(report.methods):
         raise PasskitError(f"Two of {', '.join(report.methods)} are one name in C. Rename one.")
-    needs = {
-        "TARGET": _string(report.target),
-        "PTE_BYTES": firmware.pte_bytes,
-        "ARENA_BYTES": f"{firmware.arena_bytes} /* Memory-planned buffers. */",
-        "SCRATCH_BYTES": f"{firmware.scratch_bytes} /* Temporary memory for delegates. */",
-        "BACKENDS": _string(",".join(firmware.backends)),
-        "KERNELS": f"{_string(','.join(firmware.kernels))} /* For EXECUTORCH_SELECT_OPS_LIST. */",
-    }
     blocks = [
-        "/* Written by et-passkit. A code stands for (code - ZERO_POINT) * SCALE. */",
+        f"/* {MARK}\n   A code stands for (code - ZERO_POINT) * SCALE. */",
         f"#ifndef {prefix}_PASSKIT_H\n#define {prefix}_PASSKIT_H",
         "#include <stdint.h>",
-        _defines(prefix, needs),
-        *(b for own, io in (methods or {prefix: report.io}).items() if io for b in _ports(own, io)),
-        "#endif",
+        *(f"#if !({c})\n#error {c_string(why)}\n#endif" for c, why in firmware.conditions.items()),
+        _defines(prefix, {"TARGET": c_string(report.target), **_needs(firmware)}),
     ]
-    return "\n\n".join(blocks) + "\n"
+    for own, method in (named or {prefix: "forward"}).items():
+        if buffers := firmware.buffers.get(method):
+            blocks.append(_buffers(own, buffers))
+        if io := report.methods.get(method, report).io:
+            blocks += _ports(own, io)
+    return "\n\n".join([*blocks, "#endif"]) + "\n"
+
+
+def _needs(firmware: Firmware) -> dict[str, object]:
+    needs: dict[str, object] = {
+        "ALIGNMENT": f"{ALIGNMENT} /* Of the .pte, the arena and the scratch. */",
+        "PTE_BYTES": firmware.pte_bytes,
+        "ARENA_BYTES": f"{firmware.arena_bytes} /* The planned buffers of all methods. */",
+        "SCRATCH_BYTES": f"{firmware.scratch_bytes} /* For the temporary allocator. */",
+    }
+    if sizes := firmware.runtime_bytes:
+        either = f"(UINTPTR_MAX > 0xFFFFFFFFu ? {sizes[64]} : {sizes[32]})"
+        needs["RUNTIME_BYTES"] = f"{either} /* For the method allocator. */"
+        needs["USES_HEAP"] = f"{int(bool(firmware.on_heap))} /* For a backend's own tensors. */"
+    needs["BACKENDS"] = c_string(",".join(firmware.backends))
+    kernels = c_string(",".join(firmware.kernels))
+    needs["KERNELS"] = f"{kernels} /* For EXECUTORCH_SELECT_OPS_LIST. */"
+    return needs | {k: c_string(v) if isinstance(v, str) else v for k, v in firmware.macros.items()}
+
+
+def _buffers(prefix: str, buffers: Sequence[PlannedBuffer]) -> str:
+    fields: dict[str, object] = {"BUFFER_COUNT": len(buffers)}
+    for k, buffer in enumerate(buffers):
+        own = {"BYTES": buffer.size, "OFFSET": buffer.offset, "IS_SHARED": int(buffer.is_shared)}
+        fields |= {f"BUFFER{k}_{key}": number for key, number in own.items()}
+    return _defines(prefix, fields)
 
 
 def _ports(prefix: str, io: IO) -> Iterator[str]:
-    yield _defines(prefix, {"INPUT_COUNT": len(io.inputs), "OUTPUT_COUNT": len(io.outputs)})
-    for side, ports in (("INPUT", io.inputs), ("OUTPUT", io.outputs)):
-        yield from (_defines(f"{prefix}_{side}{k}", _fields(port)) for k, port in enumerate(ports))
+    inputs, outputs = list(map(_fields, io.inputs)), list(map(_fields, io.runtime_outputs))
+    for fields, port in zip(inputs, io.inputs, strict=True):
+        if port.fed_by is not None:
+            fields["FED_BY_OUTPUT"] = len(io.written) + port.fed_by
+    for fields, position in zip(outputs, io.written, strict=False):
+        fields["IS_INPUT"] = position
+    yield _defines(prefix, {"INPUT_COUNT": len(inputs), "OUTPUT_COUNT": len(outputs)})
+    for side, ports in (("INPUT", inputs), ("OUTPUT", outputs)):
+        yield from (_defines(f"{prefix}_{side}{k}", fields) for k, fields in enumerate(ports))
 
 
 def _fields(port: Port) -> dict[str, object]:
-    fields: dict[str, object] = {"NAME": _string(port.name)}
+    fields: dict[str, object] = {"NAME": c_string(port.name)}
     if port.dtype in _C_TYPES or re.fullmatch(r"u?int\d+", port.dtype):
         fields["TYPE"] = _C_TYPES.get(port.dtype, f"{port.dtype}_t")
     if None in port.max_shape:
@@ -67,8 +95,6 @@ def _fields(port: Port) -> dict[str, object]:
     if port.scale is not None:
         fields |= {"SCALE": f"{port.scale:.9e}f", "ZERO_POINT": f"({port.zero_point})"}
         fields |= {"MIN": f"({port.quant_min})", "MAX": f"({port.quant_max})"}
-    if port.fed_by is not None:
-        fields["FED_BY_OUTPUT"] = port.fed_by
     return fields
 
 
@@ -80,13 +106,13 @@ def _list(numbers: Iterable[int]) -> str:
     return "{" + ", ".join(map(str, numbers)) + "}"
 
 
-def _string(text: str) -> str:
+def c_string(text: str) -> str:
     """Octal escapes end after three digits, so no character that follows can join one."""
     safe = re.sub(rb"[^\w ,.:\[\]'+-]", lambda found: b"\\%03o" % found[0][0], text.encode())
     return f'"{safe.decode()}"'
 
 
-def _identifier(name: str) -> str:
+def c_identifier(name: str) -> str:
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     words = "_".join(re.findall("[A-Z0-9]+", plain.upper()))
     return words if words[:1].isalpha() else f"MODEL_{words}".rstrip("_")

@@ -60,6 +60,13 @@ def with_target_options(context: Context, target: Target, given: Any) -> Context
     return replace(context, options=dict(resolve(target.check_options)(context)))
 
 
+def heap_refusal(backend: str) -> str:
+    return (
+        f"{SRAM} cannot be judged: {backend} takes memory from the heap, by an amount that depends "
+        "on the device. Leave the limit out, and measure the heap there."
+    )
+
+
 def _key(name: str) -> str:
     return canonical(name).replace("-", "_")
 

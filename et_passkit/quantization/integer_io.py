@@ -133,7 +133,7 @@ def io_of(
     tree = lowered.call_spec.out_spec
     paths = pytree.tree_leaves_with_path(pytree.tree_unflatten(range(tree.num_leaves), tree))
     inputs, outputs = (edges.inputs, edges.outputs) if edges else ({}, {})
-    port = partial(_port, program)
+    port, names = partial(_port, program), [node.name for node in program.user_inputs()]
     return IO(
         tuple(
             replace(port(n.name, n, inputs.get(k)), fed_by=fed_by(k))
@@ -142,6 +142,7 @@ def io_of(
         tuple(
             port(f"output{pytree.keystr(path)}", results[k], outputs.get(k)) for path, k in paths
         ),
+        tuple(names.index(target) for target in program.write_backs() if target in names),
     )
 
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from et_passkit.reporting.records import Location
 from et_passkit.reporting.tables import amount, format_table
 
 _ROWS_SHOWN = 8  # So that a report stays on one screen. The JSON and the page have them all.
+ALIGNMENT = 16
+"""Of the ``.pte``, the arena and the scratch. ExecuTorch plans tensors to it, and NPUs need it."""
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 @dataclass(frozen=True)
@@ -49,10 +55,20 @@ class Port:
 
 @dataclass(frozen=True)
 class IO:
-    """A method's flat inputs and outputs, in the order in which the runtime numbers them."""
+    """A method's flat inputs and outputs.
+
+    Attributes:
+        written: The positions of the inputs that the model writes to.
+    """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    written: tuple[int, ...] = ()
+
+    @property
+    def runtime_outputs(self) -> tuple[Port, ...]:
+        """As the runtime numbers them: the inputs that were written to come first."""
+        return (*(self.inputs[position] for position in self.written), *self.outputs)
 
     @property
     def is_quantized(self) -> bool:
@@ -64,13 +80,44 @@ class IO:
 
 
 @dataclass(frozen=True)
-class Firmware:
-    """What loading a ``.pte`` takes. Of several methods, these are the needs of the largest.
+class PlannedBuffer:
+    """Memory in which ExecuTorch has placed a method's tensors. Sizes are in bytes.
 
     Attributes:
-        arena_bytes: For the tensors that ExecuTorch plans: inputs, outputs and the CPU's own.
-        scratch_bytes: What the largest delegate takes from the temporary allocator while it runs.
+        offset: A place for it in one arena for all methods.
+        is_shared: It holds state that methods share, so all must be given the same memory for it.
+    """
+
+    size: int
+    offset: int
+    is_shared: bool = False
+
+
+@dataclass(frozen=True)
+class BuildNeeds:
+    """What a vendor adds to the header.
+
+    Attributes:
+        macros: Numbers and texts, by their names without the model's.
+        conditions: Preprocessor expressions that must hold, each with the error if it does not.
+    """
+
+    macros: Mapping[str, int | str] = field(default_factory=dict)
+    conditions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Firmware:
+    """What it takes to load all methods of a ``.pte`` at once.
+
+    Attributes:
+        arena_bytes: For the tensors that ExecuTorch plans: ports, state and the CPU's own.
+        scratch_bytes: The most that a delegate or a kernel takes from the temporary allocator.
         kernels: The operators to link, as the runtime names them.
+        buffers: Each method's parts of the arena, in the runtime's order.
+        runtime_bytes: A bound on the runtime's own structures, by the bits of a pointer.
+        on_heap: The backends that also allocate memory of their own, which nothing here counts.
+        macros: Of the vendors' `BuildNeeds`, as are the ``conditions``.
     """
 
     pte_bytes: int
@@ -78,11 +125,16 @@ class Firmware:
     scratch_bytes: int
     kernels: tuple[str, ...]
     backends: tuple[str, ...]
+    buffers: dict[str, tuple[PlannedBuffer, ...]] = field(default_factory=dict)
+    runtime_bytes: dict[int, int] = field(default_factory=dict)
+    on_heap: tuple[str, ...] = ()
+    macros: dict[str, int | str] = field(default_factory=dict)
+    conditions: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         sizes = f".pte {self.pte_bytes:,} bytes, arena {self.arena_bytes:,}"
-        scratch = f", scratch {self.scratch_bytes:,}" * bool(self.scratch_bytes)
-        return f"{sizes}{scratch}; link {', '.join((*self.backends, *self.kernels)) or 'nothing'}"
+        others = f", scratch {self.scratch_bytes:,}" + ", and a heap" * bool(self.on_heap)
+        return f"{sizes}{others}; link {', '.join((*self.backends, *self.kernels)) or 'nothing'}"
 
 
 @dataclass(frozen=True)

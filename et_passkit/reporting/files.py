@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from et_passkit.contracts.errors import PasskitError
+
+MARK = "Written by et-passkit, which replaces it without asking."
+"""In the first line of each file of a folder that may be written again."""
 
 
 @contextmanager
@@ -32,6 +35,29 @@ def require_replaceable(path: Path) -> None:
         problem = f"there is no folder {path.parent}"
     if problem:
         raise PasskitError(f"{path} cannot be written: {problem}. Choose another path.")
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """All of them or none. A folder that holds one is made, if its own parent exists."""
+    with ExitStack() as together:
+        for path, content in files.items():
+            path.parent.mkdir(exist_ok=True)
+            together.enter_context(staged(path)).write_bytes(content)
+
+
+def require_ours(folder: Path, names: Iterable[str]) -> None:
+    """Refuse a folder in which writing these files would replace one of the user's."""
+    if not folder.is_dir():
+        if folder.exists():
+            raise PasskitError(f"{folder} cannot be written: it is no folder. Choose another path.")
+        require_replaceable(folder)
+    for path in (folder / name for name in names if (folder / name).exists()):
+        require_replaceable(path)
+        with path.open("rb") as file:
+            if MARK.encode() not in file.readline():
+                raise PasskitError(
+                    f"{path} is not et-passkit's. Move it, or choose another folder."
+                )
 
 
 def is_same_file(first: Path, second: Path) -> bool:

@@ -42,6 +42,6 @@ class Format:
         try:
             if missing := [key for key in required if key not in data]:
                 raise msgspec.ValidationError(f"it lacks {', '.join(missing)}")
-            return msgspec.convert(data, cls)
+            return msgspec.convert(data, cls, str_keys=True)
         except msgspec.ValidationError as error:
             raise PasskitError(f"This {self.kind} is damaged: {error}. Write it again.") from error

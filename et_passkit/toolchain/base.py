@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
@@ -21,6 +21,7 @@ from et_passkit.contracts.errors import PasskitError
 from et_passkit.contracts.internal import intercepted
 from et_passkit.contracts.spec import Context
 from et_passkit.engine.internals import unchecked_manager
+from et_passkit.reporting.deployment import BuildNeeds, Firmware
 from et_passkit.toolchain.auditing import Auditor
 from et_passkit.toolchain.patches import REPORT_REJECT
 from et_passkit.toolchain.seams import Seams
@@ -142,9 +143,24 @@ class Toolchain:
         """Serialise as the vendor's devices need it. ``edge`` is private and may change."""
         return edge.to_executorch(config)
 
-    def scratch_bytes(self, delegate: LoweredBackendModule) -> int:
-        """What a delegate takes from the runtime's temporary allocator while it runs."""
-        return 0
+    def scratch_bytes(self, delegate: LoweredBackendModule) -> int | None:
+        """What a delegate takes from the runtime's temporary allocator while it runs.
+
+        None says that its backend allocates from the heap, so that no ``sram_kib`` can be judged.
+        """
+        return None
+
+    def build_needs(self, kernels: Sequence[str]) -> BuildNeeds:
+        """More for the header of a program that this has lowered, and that has these kernels."""
+        return BuildNeeds()
+
+    def firmware_files(self, name: str, firmware: Firmware) -> Mapping[str, str]:
+        """More texts for `write_firmware`'s folder, by file name.
+
+        Sources named ``{name}_*.c`` or ``.cpp`` are built with the model, and may include
+        ``{name}_sizes.h``. A ``runtime.cmake`` may provide the runtime.
+        """
+        return {}
 
     def refusals(self, refused: Callable[[Node, str], None]) -> AbstractContextManager[Any]:
         """In it, ``refused(node, reason)`` is called for what the partitioner leaves to the CPU.

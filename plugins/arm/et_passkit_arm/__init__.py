@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
-from et_passkit_arm.planning import board, legal, rules, vgf
+from et_passkit_arm.planning import board, cores, legal, rules, vgf
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
-_CORTEX, _CORES = "cortex-m", "0 0plus 3 4 7 23 33 35p 55 85".split()
 _PARTITIONERS = ["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"]
 _AT = f"{__name__}.toolchain"
 
@@ -19,7 +18,7 @@ _AT = f"{__name__}.toolchain"
 def declare_target(context: Context) -> Target:
     npus = [f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes]
     tosa = Target(
-        chips=[*npus, *(f"{_CORTEX}{core}" for core in _CORES), vgf.CHIP],
+        chips=[*npus, *(f"{cores.PREFIX}{core}" for core in cores.BEST_ISA), vgf.CHIP],
         partitioners=_PARTITIONERS,
         chip_of=_chip_of,
         toolchain=f"{_AT}.tosa:Tosa",
@@ -27,8 +26,9 @@ def declare_target(context: Context) -> Target:
         widens_results=True,
         seams=rules.SEAMS,
     )
-    if _is_cortex_m(context):
-        return replace(tosa, toolchain=f"{_AT}.cortex_m:CortexM")
+    if cores.is_cortex_m(context):
+        settings: dict[str, Any] = {"options": cores.OPTIONS, "check_options": cores.checked}
+        return replace(tosa, toolchain=f"{_AT}.cortex_m:CortexM", **settings)
     if context.chip == vgf.CHIP:
         return replace(tosa, toolchain=f"{_AT}.vgf:Vgf", missing=vgf.missing)
     if _is_plain_tosa(context):
@@ -39,12 +39,8 @@ def declare_target(context: Context) -> Target:
 
 @hookimpl
 def declare_parts(context: Context) -> list[Part | Preset]:
-    if _is_cortex_m(context):
-        kernels = f"{_AT}.cortex_m:ReferenceKernels"
-        return [
-            rules.INT8,
-            Part("simulator", "reference-kernels", kernels, "The kernels, in PyTorch"),
-        ]
+    if cores.is_cortex_m(context):
+        return [rules.INT8, *_cortex_m_parts(context)]
     tosa = Part(
         "simulator", "tosa", f"{_AT}.reference_model:ReferenceModel", "TOSA's reference model"
     )
@@ -57,9 +53,8 @@ def declare_parts(context: Context) -> list[Part | Preset]:
 
 @hookimpl
 def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
-    if _is_cortex_m(context):
-        own = "remove_redundant_ops", "contiguous_inside", "fold_pixel_scaling"
-        return rules.CLEANUPS | {f"core.{name}": {} for name in own}
+    if cores.is_cortex_m(context):
+        return cores.CORE_PASSES
     if context.chip == vgf.CHIP:
         return rules.CLEANUPS | vgf.CORE_PASSES
     if _is_plain_tosa(context):
@@ -70,7 +65,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
-    if _is_cortex_m(context):
+    if cores.is_cortex_m(context):
         return []
     is_ethos_u = not _is_other_tosa_backend(context)
     speed = rules.speed_passes(context.chip, board.memory_of(context), on_by_default=is_ethos_u)
@@ -88,7 +83,7 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
         summary="Keep a ReLU whose result shares its scale with other values",
         scopes=["program"],
     )
-    if _is_cortex_m(context):
+    if cores.is_cortex_m(context):
         return [guard]
     return [
         PassSpec(
@@ -128,7 +123,7 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
 
 @hookimpl
 def annotate_layout(context: Context) -> list[PassSpec]:
-    if _is_cortex_m(context):
+    if cores.is_cortex_m(context):
         return []
     return [
         PassSpec(
@@ -151,6 +146,14 @@ def annotate_layout(context: Context) -> list[PassSpec]:
     ]
 
 
+def _cortex_m_parts(context: Context) -> list[Part]:
+    kernels = f"{_AT}.cortex_m:ReferenceKernels"
+    reference = Part("simulator", "reference-kernels", kernels, "The kernels, in PyTorch")
+    qemu = Part("simulator", "qemu", f"{_AT}.qemu:Qemu", "The C++ kernels, given two checkouts")
+    count = Part("cost_model", "instructions", f"{_AT}.qemu:Instructions", "Counted by QEMU")
+    return [qemu, reference, count] if cores.has_checkouts(context) else [reference, qemu]
+
+
 def _chip_of(partitioner: Any) -> str | None:
     if Target(partitioners=[vgf.PARTITIONER]).claims(partitioner):
         return vgf.CHIP
@@ -160,10 +163,6 @@ def _chip_of(partitioner: Any) -> str | None:
 def _has_u55_limits(context: Context) -> bool:
     """With the chip unknown, the result must suit them all."""
     return "u85" not in (context.chip or "")
-
-
-def _is_cortex_m(context: Context) -> bool:
-    return (context.chip or "").startswith(_CORTEX)
 
 
 def _is_plain_tosa(context: Context) -> bool:

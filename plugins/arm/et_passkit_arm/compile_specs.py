@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ethosu.vela import vela
 from ethosu.vela.errors import VelaError
 from executorch.backends.arm.ethosu import EthosUCompileSpec
@@ -80,6 +81,17 @@ def run_vela(context: Context, main: Callable[..., Any], arguments: Sequence[str
         except SystemExit as error:  # From its parser, which has printed why.
             flags = " ".join(context.options.get("extra_flags", arguments))
             raise PasskitError(f"Vela refuses the flags {flags}. See vela --help.") from error
+
+
+def fast_scratch_bytes(arguments: Sequence[str]) -> int:
+    """From what Vela has written. Only with a dedicated SRAM is that a region of its own."""
+    flag = "--output-dir="
+    folders = [Path(word.removeprefix(flag)) for word in arguments if word.startswith(flag)]
+    for file in (file for folder in folders[-1:] for file in folder.glob("*_vela.npz")):
+        with np.load(file) as raw:
+            if raw["scratch_fast_region"] != raw["scratch_region"]:
+                return int(raw["scratch_fast_size"])
+    return 0
 
 
 def _quietly(main: Callable[..., Any], arguments: Sequence[str]) -> Any:

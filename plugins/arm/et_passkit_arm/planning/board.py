@@ -60,7 +60,7 @@ class Memory:
 
 
 def memory_of(context: Context) -> Memory:
-    if not (settings := _settings(context)):
+    if not (settings := settings_of(context)):
         return Memory()
     flags = settings.get("extra_flags", ())
     is_scarce = _values(flags, "--optimise")[-1:] == ["Size"]
@@ -117,7 +117,7 @@ def checked(context: Context) -> dict[str, Any]:
 
 def require_consistent(context: Context) -> None:
     """Vela would compile for the chip that the flags name last, or with another chip's memories."""
-    if not (settings := _settings(context)):
+    if not (settings := settings_of(context)):
         return
     for chip in _values(settings.get("extra_flags", ()), "--accelerator-config"):
         if chip != context.chip:
@@ -148,7 +148,7 @@ def _values(flags: Sequence[str], name: str) -> list[str]:
     return [value for flag, value in pairs if len(flag) > 3 and name.startswith(flag)]
 
 
-def _settings(context: Context) -> dict[str, Any]:
+def settings_of(context: Context) -> dict[str, Any]:
     """From the options, or from a partitioner's flags."""
     settings = _defaults(context) and {**_defaults(context), **context.options}
     flags = getattr(getattr(context.partitioner, "compile_spec", None), "compiler_flags", None)

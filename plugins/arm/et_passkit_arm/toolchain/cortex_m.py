@@ -8,6 +8,7 @@ from typing import Any
 
 from executorch.backends.arm.quantizer.arm_quantizer_utils import PatternQuantizer
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.library import cmsis_nn
 from executorch.backends.cortex_m.passes import CortexMPassManager
 from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
@@ -21,9 +22,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from et_passkit import LoweredMethod, PyTorchSimulator, Toolchain
+from et_passkit import BuildNeeds, Firmware, LoweredMethod, PyTorchSimulator, Toolchain
 from et_passkit.engine import Program
 from et_passkit_arm import patches
+from et_passkit_arm.firmware import needs
+from et_passkit_arm.planning import cores
 from et_passkit_arm.toolchain.presets import Finder
 
 
@@ -69,7 +72,8 @@ class CortexM(Toolchain):
         partitioners: Sequence[Any],
         **options: Any,
     ) -> EdgeProgramManager:
-        core = CortexMTargetConfig.from_target_string(self.context.chip)
+        isa = getattr(cmsis_nn.Backend, cores.isa_of(self.context).upper())
+        core = replace(CortexMTargetConfig.from_target_string(self.context.chip), isa=isa)
         edge = super().lower(program, passes, partitioners, **options)
         if not Program(program).is_quantized:  # It has only integer kernels.
             return edge
@@ -79,3 +83,9 @@ class CortexM(Toolchain):
         self, edge: EdgeProgramManager, config: ExecutorchBackendConfig
     ) -> ExecutorchProgramManager:
         return edge.to_executorch(replace(config, extract_delegate_segments=False))
+
+    def build_needs(self, kernels: Sequence[str]) -> BuildNeeds:
+        return needs.of_kernels(kernels, cores.isa_of(self.context))
+
+    def firmware_files(self, name: str, firmware: Firmware) -> dict[str, str]:
+        return needs.build_files(cores.core_of(self.context), cores.isa_of(self.context))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from executorch.backends.arm.ethosu import EthosUPartitioner
@@ -18,15 +17,24 @@ from executorch.exir import (
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
-from et_passkit import PasskitError, PasskitWarning
+from et_passkit import BuildNeeds, Firmware, PasskitError, PasskitWarning
 from et_passkit_arm import patches
-from et_passkit_arm.compile_specs import compile_spec_of, compiler_settings, run_vela
+from et_passkit_arm.compile_specs import (
+    compile_spec_of,
+    compiler_settings,
+    fast_scratch_bytes,
+    run_vela,
+)
+from et_passkit_arm.firmware import needs
 from et_passkit_arm.passes.tosa.estimator import Estimator
-from et_passkit_arm.planning.board import is_for_linux, require_consistent
+from et_passkit_arm.planning.board import is_for_linux, require_consistent, settings_of
+from et_passkit_arm.planning.vela_config import SECTIONS
 from et_passkit_arm.toolchain.tosa import Tosa
 
 
 class EthosU(Tosa):
+    _fast_scratch = 0  # The most that a delegate of this session needs. It is not in the .pte.
+
     def compile_spec(self) -> Any:
         return compile_spec_of(self.context)
 
@@ -35,7 +43,16 @@ class EthosU(Tosa):
 
     def session(self) -> AbstractContextManager[Any]:
         require_consistent(self.context)  # No plan has looked at a partitioner's flags.
-        return patches.VELA_MAIN.wrapped(partial(run_vela, self.context))
+
+        def compile_(main: Callable[..., Any], arguments: Sequence[str]) -> Any:
+            def then_read(words: Sequence[str]) -> Any:
+                if not (status := main(words)):
+                    self._fast_scratch = max(self._fast_scratch, fast_scratch_bytes(words))
+                return status
+
+            return run_vela(self.context, then_read, arguments)
+
+        return patches.VELA_MAIN.wrapped(compile_)
 
     def partitioner(self, quantized: bool) -> EthosUPartitioner:
         spec = self.compile_spec()
@@ -60,10 +77,10 @@ class EthosU(Tosa):
             edge = edge.transform([ReplaceQuantNodesPass()])
         return edge.to_executorch(replace(config, extract_delegate_segments=False))
 
-    def scratch_bytes(self, delegate: LoweredBackendModule) -> int:
+    def scratch_bytes(self, delegate: LoweredBackendModule) -> int | None:
         """From a block of the command stream: its name in 16 bytes, its length in 16, its data."""
         if delegate.backend_id != "EthosUBackend":
-            return 0
+            return None
         _, name, rest = delegate.processed_bytes.rpartition(b"scratch_size".ljust(16, b"\0"))
         if not name or int.from_bytes(rest[:4], "little") != 4:
             raise PasskitError(
@@ -71,3 +88,10 @@ class EthosU(Tosa):
                 "known. Install the version of ExecuTorch that et-passkit-arm asks for."
             )
         return int.from_bytes(rest[16:20], "little")
+
+    def build_needs(self, kernels: Sequence[str]) -> BuildNeeds:
+        names = {key.upper(): settings_of(self.context)[key] for key in SECTIONS}
+        return BuildNeeds({**names, "FAST_SCRATCH_BYTES": self._fast_scratch})
+
+    def firmware_files(self, name: str, firmware: Firmware) -> dict[str, str]:
+        return needs.ethos_u_files(name) if firmware.backends else needs.build_files("55", "mve")

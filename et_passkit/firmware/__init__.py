@@ -1,0 +1,1 @@
+"""A lowered model as C sources that build, run and test themselves."""

@@ -1,0 +1,150 @@
+"""The folder of `write_firmware`, built against the installed package and run by its own test."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import executorch.version
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import et_passkit
+from et_passkit import PasskitError, Report
+from et_passkit.testing import Case
+
+pytestmark = [
+    pytest.mark.main_version,  # Older packages have no libraries.
+    pytest.mark.skipif(not (shutil.which("cmake") and shutil.which("c++")), reason="no C++ tools"),
+]
+PACKAGE = Path(executorch.version.__file__).parent
+
+
+def run(*command):
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return done.returncode, done.stdout
+
+
+def outcome(folder):
+    """The status and the words of ctest."""
+    strict = [f"-DCMAKE_{language}_FLAGS=-Wall -Wextra -Werror" for language in ("C", "CXX")]
+    for command in (
+        ("cmake", "-S", folder, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={PACKAGE}", *strict),
+        ("cmake", "--build", folder / "build"),
+    ):
+        status, said = run(*command)
+        assert not status, said
+    return run("ctest", "--test-dir", folder / "build", "--verbose")
+
+
+def passing(edge, folder):
+    """The header's numbers, of a folder whose test has passed."""
+    et_passkit.write_firmware(edge, folder, "Net")
+    status, said = outcome(folder)
+    assert not status and "PASSED" in said, said
+    defined = re.findall(r"#define NET_(\w+) (\d+)\b", (folder / "net_sizes.h").read_text())
+    return {name: int(number) for name, number in defined}
+
+
+def replaced(file, old, new):
+    text, count = re.subn(old, new, file.read_text())
+    assert count
+    file.write_text(text)
+
+
+class Counter(nn.Module):
+    def __init__(self, owner=None):
+        super().__init__()
+        self.register_buffer("total", torch.arange(4.0) if owner is None else owner.total)
+
+    def forward(self, x):
+        return self.total.add_(x.abs()) * 2
+
+
+def test_methods_keep_their_own_state_and_share_what_the_model_shares(tmp_path):
+    first = Counter()
+    models = {
+        "add": first,
+        "other": nn.Linear(64, 64),
+        "Add more": Counter(first),
+        "own": Counter(),
+    }
+    examples = {name: (torch.randn(64 if name == "other" else 4),) for name in models}
+    edge = et_passkit.lower(models, examples, "core", constant_methods={"rate": 8})
+    sizes = passing(edge, tmp_path / "with spaces é")
+    assert sizes["ADD_BUFFER1_IS_SHARED"] and not sizes["ADD_BUFFER0_IS_SHARED"]
+    assert sizes["ADD_BUFFER1_OFFSET"] == sizes["ADD_MORE_BUFFER1_OFFSET"]
+    assert Report.from_json(edge.report.to_json()).firmware == edge.report.firmware
+
+
+def test_unshared_methods_do_not_take_turns_with_one_arena(tmp_path):
+    models, examples = {"count": Counter(), "other": nn.Linear(64, 64)}, {"count": 4, "other": 64}
+    edge = et_passkit.lower(models, {k: (torch.randn(n),) for k, n in examples.items()}, "xnnpack")
+    sizes = passing(edge, tmp_path)
+    assert sizes["ARENA_BYTES"] >= sizes["COUNT_BUFFER0_BYTES"] + sizes["OTHER_BUFFER0_BYTES"]
+    replaced(tmp_path / "net_api.cpp", r"net_arena \+ kGuard \+ \d+", "net_arena + kGuard")
+    assert "FAILED" in outcome(tmp_path)[1]
+
+
+def test_written_inputs_temporary_memory_and_dynamic_sizes(tmp_path):
+    class Awkward(nn.Module):
+        def forward(self, x, written, image, factor):
+            written.add_(factor)
+            small = functional.interpolate(image, (5, 90), mode="bicubic", antialias=True)
+            return *x.topk(3), small, x.half(), x.shape[0], written > 0
+
+    image = torch.randn(1, 2, 40, 30)
+    inputs = torch.randn(2, 300), torch.randn(3), image, 2
+    shapes = {0: torch.export.Dim("rows", max=32)}, None, None, None
+    sizes = passing(et_passkit.lower(Awkward(), inputs, "core", dynamic_shapes=shapes), tmp_path)
+    assert (sizes["OUTPUT_COUNT"], sizes["OUTPUT0_IS_INPUT"]) == (7, 1)
+    assert (sizes["INPUT0_ELEMENTS"], sizes["OUTPUT1_ELEMENTS"]) == (32 * 300, 32 * 3)
+    assert not sizes["USES_HEAP"]
+    replaced(tmp_path / "net_sizes.h", r"SCRATCH_BYTES \d+", "SCRATCH_BYTES 1024")
+    assert "The run failed" in outcome(tmp_path)[1]
+
+
+def test_topk_gets_just_its_queue(tmp_path):
+    edge = et_passkit.lower(*Case("", lambda m, x: x.topk(2, 0), (500, 3)).build(), "core")
+    assert passing(edge, tmp_path)["SCRATCH_BYTES"] == 500 * 16
+
+
+def test_the_api_feeds_codes_of_state_back_on_xnnpack(tmp_path):
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(6, 3, 3, padding=1)
+
+        def forward(self, x, state):
+            state = self.conv(torch.cat([x, state], 1))
+            return state.relu(), state
+
+    torch.manual_seed(0)
+    frames = [(torch.randn(1, 3, 8, 8), torch.randn(1, 3, 8, 8)) for _ in range(4)]
+    data = {"quantizer": "int8", "calibration": frames, "quantized_io": True, "feedback": {1: 1}}
+    sizes = passing(et_passkit.lower(Cell(), frames[0], "xnnpack", **data), tmp_path)
+    assert sizes["USES_HEAP"] and sizes["INPUT1_FED_BY_OUTPUT"] == 1
+
+
+def test_a_file_of_the_users_is_never_replaced(tmp_path):
+    edge = et_passkit.lower(nn.ReLU(), (torch.ones(2),), "core")
+    (tmp_path / "notes.txt").write_text("Mine")
+    et_passkit.write_firmware(edge, tmp_path)
+    et_passkit.write_firmware(edge, tmp_path)
+    (tmp_path / "model_api.h").write_text("Mine")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(PasskitError, match=r"model_api\.h is not et-passkit's"):
+        et_passkit.write_firmware(edge, tmp_path)
+    assert before == {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert before[tmp_path / "notes.txt"] == b"Mine"
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_no_sram_limit_is_met_by_leaving_out_xnnpacks_heap(is_named):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    target, limit = "xnnpack" if is_named else XnnpackPartitioner(), {"sram_kib": 256}
+    with pytest.raises(PasskitError, match="takes memory from the heap"):
+        et_passkit.lower(nn.Linear(4, 4), (torch.ones(1, 4),), target, target_options=limit)
