@@ -14,6 +14,7 @@ from torch.nn import functional
 import et_passkit
 from et_passkit import PasskitError, Report
 from et_passkit.testing import Case
+from support import U85
 
 pytestmark = [
     pytest.mark.main_version,  # Older packages have no libraries.
@@ -126,6 +127,69 @@ def test_the_api_feeds_codes_of_state_back_on_xnnpack(tmp_path):
     data = {"quantizer": "int8", "calibration": frames, "quantized_io": True, "feedback": {1: 1}}
     sizes = passing(et_passkit.lower(Cell(), frames[0], "xnnpack", **data), tmp_path)
     assert sizes["USES_HEAP"] and sizes["INPUT1_FED_BY_OUTPUT"] == 1
+
+
+# Nothing here runs a command stream. This stands in for the backend, to see what that is given.
+NO_NPU = """
+#include <cstdio>
+#include <executorch/runtime/backend/interface.h>
+using namespace executorch::runtime;
+extern "C" unsigned char *ethosu_fast_scratch;
+extern "C" size_t ethosu_fast_scratch_size;
+struct NoNpu : BackendInterface {
+  bool is_available() const override { return true; }
+  Result<DelegateHandle *> init(BackendInitContext &, FreeableBuffer *stream, ArrayRef<CompileSpec>) const override {
+    size_t off = (uintptr_t(stream->data()) | uintptr_t(ethosu_fast_scratch)) % 16;
+    printf("misaligned by %zu, cache of %zu\\n", off, ethosu_fast_scratch_size);
+    return stream;
+  }
+  Error execute(BackendExecutionContext &, DelegateHandle *, Span<EValue *>) const override { return Error::NotSupported; }
+} backend;
+Error registered = register_backend({"EthosUBackend", &backend});
+"""
+
+
+def test_an_ethos_u_folder_compiles_and_loads_with_its_cache(tmp_path):
+    model, inputs = (
+        nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 8, 3)),
+        (torch.randn(1, 3, 32, 32),),
+    )
+    data = {"quantizer": "int8", "calibration": [inputs], "quantized_io": True}
+    shared = et_passkit.lower(
+        model, inputs, U85, target_options={"memory_mode": "Shared_Sram"}, **data
+    )
+    shared.to_executorch()
+    assert "FAST_SCRATCH_BYTES 0\n" in shared.report.to_header()
+    board = {"memory_mode": "Dedicated_Sram_384KB"}
+    edge = et_passkit.lower(model, inputs, U85, target_options=board, **data)
+    et_passkit.write_firmware(edge, tmp_path, "net")
+    assert 'NET_MEMORY_MODE "Dedicated_Sram_384KB"' in (tmp_path / "net_sizes.h").read_text()
+    with (tmp_path / "net_api.cpp").open("a") as source:
+        source.write(NO_NPU)
+    replaced(tmp_path / "net_test.c", "#ifdef LOAD_ONLY", "#if 1")
+    cache, (_, said) = edge.report.firmware.macros["FAST_SCRATCH_BYTES"], outcome(tmp_path)
+    assert cache / 1024 == pytest.approx(edge.report.cost.sram_kib, abs=0.1)
+    assert f"misaligned by 0, cache of {cache}" in said and "It was not run" in said
+
+
+def test_the_command_writes_the_folder_and_a_bundle_with_the_written_input(tmp_path):
+    from executorch.devtools.bundled_program.serialize import (
+        deserialize_from_flatbuffer_to_bundled_program,
+    )
+    from typer.testing import CliRunner
+
+    from et_passkit.cli import app
+
+    case = Case("", lambda m, x: x.add_(1) * 2, (4,))
+    torch.export.save(torch.export.export(*case.build()), model := tmp_path / "model.pt2")
+    files = {"-o": "Key Word.pte", "--firmware": "out", "--bundle": "model.bpte"}
+    flags = [word for flag, name in files.items() for word in (flag, str(tmp_path / name))]
+    result = CliRunner().invoke(app, ["lower", str(model), "-t", "core", *flags])
+    assert not result.exit_code, result.exception
+    assert "key_word_run(" in (tmp_path / "out/key_word_api.h").read_text()
+    assert "PASSED" in outcome(tmp_path / "out")[1]
+    bundle = deserialize_from_flatbuffer_to_bundled_program((tmp_path / "model.bpte").read_bytes())
+    assert len(bundle.method_test_suites[0].test_cases[0].expected_outputs) == 2
 
 
 def test_a_file_of_the_users_is_never_replaced(tmp_path):

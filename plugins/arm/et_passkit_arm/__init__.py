@@ -66,7 +66,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
 @hookimpl
 def pre_quant_passes(context: Context) -> list[PassSpec]:
     if cores.is_cortex_m(context):
-        return []
+        return cores.guards(context)
     is_ethos_u = not _is_other_tosa_backend(context)
     speed = rules.speed_passes(context.chip, board.memory_of(context), on_by_default=is_ethos_u)
     if context.chip == vgf.CHIP:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -21,7 +22,6 @@ _TOOLS = {
     "libstdc++-arm-none-eabi-newlib",
     "cmake": "cmake",
 }
-_LAST_WORDS = 1500
 
 
 def lacking(context: Context) -> str | None:
@@ -60,7 +60,8 @@ def _cmake(folder: Path, *arguments: str) -> None:
         ["cmake", *arguments], cwd=folder, capture_output=True, text=True, errors="replace"
     )
     if done.returncode:
+        errors = re.findall(r"(?:error: |undefined reference |\(message\):\n)(.*)", done.stderr)
         raise PasskitError(
-            f"The runtime for QEMU does not build in {folder}. Check that the checkouts suit the "
-            f"installed ExecuTorch. The build ended with: {done.stderr[-_LAST_WORDS:]}"
+            f"The runtime for QEMU does not build: {[*errors, done.stderr][0].strip()} Check that "
+            f"the checkouts suit the installed ExecuTorch. The build is in {folder}"
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from et_passkit import Context, Option, PasskitError
+from et_passkit import Context, Option, PasskitError, PassSpec
 
 PREFIX = "cortex-m"
 ISAS = ("scalar", "dsp", "mve")
@@ -28,6 +28,19 @@ CORE_PASSES: dict[str, dict[str, Any]] = {
     "core.fold_batch_norm": {},
     "core.contiguous_inside": {},
     "core.fold_pixel_scaling": {},
+    "core.fold_space_to_depth": {},
+    "core.fold_channel_shuffle": {},
+    "core.hoist_slices": {},
+    "core.bound_masks": {},
+    "core.explicit_padding": {"when": ["named"]},
+    "core.split_transposed_conv": {"when": ["!3d"]},
+    "core.slice_padding": {},
+    # The kernels refuse these. The others are faster as they are.
+    "core.split_pools": {"when": ["1d", "max dilated", "max adaptive"]},
+    "core.split_resizes": {},
+    "core.expand_norms": {"when": ["!rms_norm"]},
+    "core.respell_operators": {"when": ["clip", "clamp_min", "clamp_max"]},
+    "core.store_constants": {},
 }
 
 
@@ -61,3 +74,20 @@ def checked(context: Context) -> dict[str, Any]:
                 "with its submodules."
             )
     return options
+
+
+def guards(context: Context) -> list[PassSpec]:
+    early = [name for name in CORE_PASSES if name != "core.contiguous_inside"]
+
+    def guard(name: str, summary: str, **fields: Any) -> PassSpec:
+        factory = f"et_passkit_arm.passes.pre_quant.guard_padding:{name.title().replace('_', '')}"
+        return PassSpec(f"arm.{name}", factory, summary=summary, after=early, **fields)
+
+    return [
+        guard("guard_crops", "Write a pad's negative amounts as slices"),
+        guard(
+            "guard_strided_rows",
+            "Pad a single row before its strided convolution",
+            default=isa_of(context) == "mve",
+        ),
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import struct
@@ -115,7 +116,8 @@ class Board:
 
     def _ended(self) -> PasskitError:
         self._qemu.wait()
-        said = " ".join(Path(self._folder.name, "log").read_text(errors="replace").split())
+        lines = Path(self._folder.name, "log").read_text(errors="replace").splitlines()
+        said = next((line for line in lines if "warning:" not in line), "without a word")
         self.close()
         return PasskitError(f"QEMU ended: {said}")
 
@@ -140,11 +142,11 @@ class Instructions(CostModel):
         _require_tools(context)
 
     def estimate(self, method: LoweredMethod) -> Estimate | None:
-        board = Board(self.context, method)
         try:
-            _, counts = board.call(method.name, method.inputs)
-        finally:
-            board.close()
+            with contextlib.closing(Board(self.context, method)) as board:
+                _, counts = board.call(method.name, method.inputs)
+        except PasskitError:  # The check of accuracy says why the program does not run.
+            return None
         (plan,) = (plan for plan in board.plans if plan.name == method.name)
         costs = list(_costs(Program(board.built.exported_program(method.name)), plan, counts))
         sram_kib = round(sum(plan.non_const_buffer_sizes) / 1024, 1)

@@ -6,7 +6,7 @@ set(CMAKE_CXX_COMPILER arm-none-eabi-g++)
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 set(CMAKE_C_FLAGS_INIT "@flags -ffunction-sections -fdata-sections")
-set(CMAKE_CXX_FLAGS_INIT "${CMAKE_C_FLAGS_INIT} -fno-exceptions -fno-rtti -Wno-psabi")
+set(CMAKE_CXX_FLAGS_INIT "${CMAKE_C_FLAGS_INIT} -fno-exceptions -fno-rtti -Wno-psabi -Wno-deprecated-declarations")
 set(CMAKE_EXE_LINKER_FLAGS_INIT
     "--specs=rdimon.specs -Wl,--gc-sections,-u,vectors,--section-start=.vectors=0 -Wl,-Ttext-segment=@start,--defsym=heap_end=@end")
 set(CMAKE_CROSSCOMPILING_EMULATOR
