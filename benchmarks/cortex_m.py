@@ -25,12 +25,13 @@ from benchmarks import tiny, zoo
 from benchmarks.layers import layers
 from benchmarks.quick_export import quick_export
 from benchmarks.tflite_models import TFLiteModel
+from benchmarks.xnnpack_folds import shufflenet_stage
 from et_passkit.accuracy.isolation import ToolError, isolated
 from et_passkit.engine.internals import pytree
 
 Subject = tuple[nn.Module, tuple[Tensor, ...]]
 CALIBRATED, VALIDATED, SECONDS = 8, 2, 900
-ZOO = [name for name in zoo.QUICK if name not in ("squeezenet", "mobilenet_v2", "convnext")]
+ZOO = [*list(zoo.QUICK)[:5], "vit"]
 SIGNALS: dict[str, dict[str, Any]] = {
     "conv1d_strided": {"stride": 2, "padding": 2},
     "conv1d_grouped": {"groups": 4},
@@ -65,6 +66,7 @@ def models(folder: Path | None) -> dict[str, Subject]:
         found[name] = model, (torch.rand(model.input_shape),)
     found |= {name: zoo.build(partial(signal, own), (1, 16, 64)) for name, own in SIGNALS.items()}
     found |= {name: zoo.build(*zoo.QUICK[name]) for name in ZOO}
+    found["shufflenet_stage"] = zoo.build(shufflenet_stage, (1, 24, 16, 16))
     return found | layers()
 
 

@@ -138,12 +138,15 @@ extern "C" unsigned char *ethosu_fast_scratch;
 extern "C" size_t ethosu_fast_scratch_size;
 struct NoNpu : BackendInterface {
   bool is_available() const override { return true; }
-  Result<DelegateHandle *> init(BackendInitContext &, FreeableBuffer *stream, ArrayRef<CompileSpec>) const override {
+  Result<DelegateHandle *> init(
+      BackendInitContext &, FreeableBuffer *stream, ArrayRef<CompileSpec>) const override {
     size_t off = (uintptr_t(stream->data()) | uintptr_t(ethosu_fast_scratch)) % 16;
     printf("misaligned by %zu, cache of %zu\\n", off, ethosu_fast_scratch_size);
     return stream;
   }
-  Error execute(BackendExecutionContext &, DelegateHandle *, Span<EValue *>) const override { return Error::NotSupported; }
+  Error execute(BackendExecutionContext &, DelegateHandle *, Span<EValue *>) const override {
+    return Error::NotSupported;
+  }
 } backend;
 Error registered = register_backend({"EthosUBackend", &backend});
 """

@@ -77,3 +77,9 @@ _DILATION = (
 )
 CONV2D = Internal("torch.nn.functional:conv2d", _DILATION, may_be_idle=True)
 CONV_TRANSPOSE2D = Internal("torch.nn.functional:conv_transpose2d", _DILATION, may_be_idle=True)
+BMM_SHAPE = Internal(
+    "torch._meta_registrations:common_meta_baddbmm_bmm",
+    "Cortex-M's passes trace a product of int8 and int32, and no option lets that through",
+    parameters="batch1 batch2",
+    may_be_idle=True,
+)

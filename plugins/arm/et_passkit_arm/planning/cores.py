@@ -32,6 +32,7 @@ CORE_PASSES: dict[str, dict[str, Any]] = {
     "core.fold_channel_shuffle": {},
     "core.hoist_slices": {},
     "core.bound_masks": {},
+    "core.unroll_recurrent": {},
     "core.explicit_padding": {"when": ["named"]},
     "core.split_transposed_conv": {"when": ["!3d"]},
     "core.slice_padding": {},

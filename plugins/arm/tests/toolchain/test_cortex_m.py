@@ -1,5 +1,6 @@
 """Cortex-M without an NPU, on the backend's reference kernels."""
 
+import re
 import shutil
 import subprocess
 
@@ -131,3 +132,23 @@ def test_options_that_cannot_work_are_refused(options, problem):
 def test_qemu_says_what_it_needs():
     with pytest.raises(et_passkit.PasskitError, match="executorch_source and cmsis_nn_source"):
         et_passkit.lower(nn.ReLU(), (torch.ones(2),), M55, simulator="qemu")
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_layers_in_float_get_kernels_that_exist(is_quantized):
+    def make():
+        floats = (
+            nn.Linear(8, 8),
+            nn.SiLU(),
+            nn.Linear(8, 8, False),
+            nn.Hardswish(),
+            nn.Hardsigmoid(),
+        )
+        return nn.Sequential(nn.Linear(8, 8), nn.Sequential(*floats))
+
+    model, batches = seeded(make, (2, 3, 8))
+    int8 = {"quantizer": "int8", "calibration": batches, "overrides": {"1": "float"}}
+    edge = et_passkit.lower(model, batches[0], M55, **int8 if is_quantized else {})
+    edge.to_executorch()
+    assert not re.search("aten::(linear|silu|hard)", " ".join(edge.report.firmware.kernels))
+    assert edge.report.accuracy.sqnr_db > (30 if is_quantized else 100)
