@@ -112,6 +112,34 @@ def test_topk_gets_just_its_queue(tmp_path):
     assert passing(edge, tmp_path)["SCRATCH_BYTES"] == 500 * 16
 
 
+def test_a_project_of_the_users_links_the_library(tmp_path):
+    et_passkit.write_firmware(
+        et_passkit.lower(nn.ReLU(), (torch.ones(2),), "core"), tmp_path / "in"
+    )
+    (tmp_path / "CMakeLists.txt").write_text("""
+        cmake_minimum_required(VERSION 3.19)
+        project(own C CXX)
+        add_subdirectory(in)
+        add_executable(own main.c)
+        target_link_libraries(own model_firmware)
+        enable_testing()
+        add_test(NAME own COMMAND own)
+    """)
+    (tmp_path / "main.c").write_text("""
+        #include <stdio.h>
+        #include "model_api.h"
+        int main(void) {
+            if (!model_run(MODEL_METHOD_FORWARD) || model_init()) return 1;
+            float *x = model_input(MODEL_METHOD_FORWARD, 0);
+            x[0] = -1, x[1] = 7;
+            if (model_input(MODEL_METHOD_FORWARD, 1) || model_run(MODEL_METHOD_FORWARD)) return 1;
+            const float *y = model_output(MODEL_METHOD_FORWARD, 0, NULL);
+            printf("got %g and %g", y[0], y[1]);
+        }
+    """)
+    assert "got 0 and 7" in outcome(tmp_path)[1]
+
+
 def test_the_api_feeds_codes_of_state_back_on_xnnpack(tmp_path):
     class Cell(nn.Module):
         def __init__(self):

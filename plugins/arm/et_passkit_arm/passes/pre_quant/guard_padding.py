@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
@@ -84,7 +85,7 @@ def _unread(conv: Convolution) -> int:
 def _padded(x: Tensor, sides: Sequence[int], fill: float | None) -> Tensor:
     for back, (before, after) in enumerate(zip(sides[::2], sides[1::2], strict=True), 1):
         if before < 0 or after < 0:
-            kept = slice(max(-before, 0), x.shape[-back] + min(after, 0))
-            x = x[(..., kept, *[slice(None)] * (back - 1))]
+            kept = max(-before, 0), x.shape[-back] + min(after, 0)
+            x = torch.ops.aten.slice(x, x.dim() - back, *kept)
     added = [max(side, 0) for side in sides]
     return functional.pad(x, added, value=fill) if any(added) else x.clone()
