@@ -172,9 +172,11 @@ def _require_room(lowered: Lowered) -> None:
     lowered.to_executorch()
     cost, firmware = report.cost, report.firmware
     assert cost and firmware
-    if SRAM in report.target_options and firmware.on_heap and cost.sram_kib is None:
+    # A cost model's figure is of its own backend.
+    vendors = cost.sram_kib if len(firmware.backends) == 1 else None
+    if SRAM in report.target_options and firmware.on_heap and vendors is None:
         raise PasskitError(heap_refusal(firmware.on_heap[0]))
-    sram = cost.sram_kib or (firmware.arena_bytes + firmware.scratch_bytes) / 1024
+    sram = vendors or (firmware.arena_bytes + firmware.scratch_bytes) / 1024
     needs = {
         SRAM: (sram, "SRAM", "Tune with an SRAM limit, use integer buffers, or shrink the input"),
         FLASH: (

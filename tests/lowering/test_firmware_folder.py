@@ -236,10 +236,10 @@ def test_a_file_of_the_users_is_never_replaced(tmp_path):
     assert before[tmp_path / "notes.txt"] == b"Mine"
 
 
-@pytest.mark.parametrize("is_named", [True, False])
-def test_no_sram_limit_is_met_by_leaving_out_xnnpacks_heap(is_named):
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-
-    target, limit = "xnnpack" if is_named else XnnpackPartitioner(), {"sram_kib": 256}
+@pytest.mark.parametrize("target", ["xnnpack", [U85, "xnnpack"]], ids=str)
+def test_no_sram_limit_is_met_by_leaving_out_xnnpacks_heap(target):
+    model, inputs = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), (torch.randn(1, 4),)
+    plan = et_passkit.plan(target, target_options={"sram_kib": 256})
+    data = {"quantizer": "int8", "calibration": [inputs], "overrides": {"1": "float"}}
     with pytest.raises(PasskitError, match="takes memory from the heap"):
-        et_passkit.lower(nn.Linear(4, 4), (torch.ones(1, 4),), target, target_options=limit)
+        et_passkit.lower(model, inputs, plan, **data)

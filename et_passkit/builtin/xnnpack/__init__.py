@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from et_passkit import Context, Part, PasskitError, PassSpec, Preset, Target, hookimpl
+from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
 from et_passkit.contracts.parts import RUNTIME, VENDORS_INT8
-from et_passkit.planning.target_options import SRAM, heap_refusal
 
 _CLEANUP, _CONTIGUOUS = "core.remove_redundant_ops", "core.contiguous_inside"
 
@@ -155,16 +153,8 @@ def declare_target(context: Context) -> Target:
         toolchain="et_passkit.builtin.xnnpack.toolchain.lowering:Xnnpack",
         wide_preset="float",
         seams=["edge", "stored"],
-        check_options=_without_sram_limit,
         has_dynamic_shapes=True,
     )
-
-
-def _without_sram_limit(context: Context) -> Mapping[str, Any]:
-    """The lowering would end with this error, perhaps after minutes."""
-    if SRAM in context.options:
-        raise PasskitError(heap_refusal("XNNPACK"))
-    return context.options
 
 
 @hookimpl

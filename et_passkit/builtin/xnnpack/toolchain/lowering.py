@@ -19,12 +19,18 @@ from executorch.exir import (
 )
 from torch.export import ExportedProgram
 
-from et_passkit import Auditor, Seams, Toolchain
+from et_passkit import Auditor, Context, PasskitError, Seams, Toolchain
 from et_passkit.builtin.xnnpack import patches
 from et_passkit.builtin.xnnpack.toolchain import audit, presets, tied_weights
+from et_passkit.planning.target_options import SRAM, heap_refusal
 
 
 class Xnnpack(Toolchain):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if SRAM in context.options:  # The lowering would end with this, perhaps after minutes.
+            raise PasskitError(heap_refusal("XNNPACK"))
+
     def partitioner(self, quantized: bool) -> XnnpackPartitioner:
         return XnnpackPartitioner()
 

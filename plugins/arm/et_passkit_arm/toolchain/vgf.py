@@ -52,6 +52,8 @@ class Emulation(RuntimeSimulator):
         return super().load(method)
 
     def cannot_run(self, method: LoweredMethod) -> str | None:
+        if not Program(method.program).find({"executorch_call_delegate"}):
+            return None
         if not (variables := layer_variables()):
             return "Arm's emulation layers are not installed; they come with et-passkit-arm[vgf]"
         if not _finds_device(frozenset((os.environ | variables).items())):
