@@ -334,6 +334,7 @@ def test_no_default_pass_is_left_out():
     apart = {*OUT_OF_FLOAT, "core.unroll_recurrent", "core.share_weight_scales"}
     apart |= set(AT_ANY_SIZE)
     apart.add("core.fold_pixel_scaling")  # It takes bytes; see test_cameras.py.
+    apart.add("arm.guard_accumulation")  # Stock is wrong there; see test_index_guards.py.
     # Stock lowers neither a cache on an NPU nor torchao's weight-only model; see test_decoders.py.
     apart |= {"core.cache_as_ports", "xnnpack.store_weights"}
     assert default == {name for name, *_ in CASES} | apart

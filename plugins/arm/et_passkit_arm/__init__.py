@@ -71,7 +71,7 @@ def pre_quant_passes(context: Context) -> list[PassSpec]:
     speed = rules.speed_passes(context.chip, board.memory_of(context), on_by_default=is_ethos_u)
     if context.chip == vgf.CHIP:
         speed = [replace(spec, default=spec.name in vgf.SPEED_PASSES) for spec in speed]
-    return [*speed, *rules.WIDE_PASSES]
+    return [*speed, *rules.WIDE_PASSES, *rules.guards(context.chip == vgf.CHIP)]
 
 
 @hookimpl
@@ -114,6 +114,13 @@ def post_quant_passes(context: Context) -> list[PassSpec]:
             after=["core.remove_redundant_ops"],
             summary="Let the U85 make numbers of a mask that it has compared",
             default=not _has_u55_limits(context),
+            scopes=["program"],
+        ),
+        PassSpec(
+            "arm.widen_indices",
+            "et_passkit_arm.passes.edge.widen_indices:WidenIndices",
+            after=["core.remove_redundant_ops"],
+            summary="Give a scatter_add the int64 indices that its kernel takes",
             scopes=["program"],
         ),
         guard,

@@ -73,6 +73,25 @@ PRESETS = [
 ]
 
 
+def guards(is_vgf: bool) -> list[PassSpec]:
+    at, cleanup = "et_passkit_arm.passes.pre_quant", ["core.remove_redundant_ops"]
+    return [
+        PassSpec(
+            "arm.guard_accumulation",
+            f"{at}.guard_accumulation:GuardAccumulation",
+            summary="Add up an index_put's values where its indices may repeat",
+            after=cleanup,
+        ),
+        PassSpec(
+            "arm.guard_integer_mean",
+            f"{at}.guard_integer_mean:GuardIntegerMean",
+            summary="Cast integers to float before their mean",
+            default=is_vgf,
+            after=cleanup,
+        ),
+    ]
+
+
 def speed_passes(chip: str | None, memory: Memory, on_by_default: bool) -> list[PassSpec]:
     family = next((family for family in FAMILIES if chip and family in chip), "")
 

@@ -10,8 +10,10 @@ from et_passkit_arm.planning import legal, rules
 
 CHIP = "vgf"
 PARTITIONER = "executorch.backends.arm.vgf.partitioner.VgfPartitioner"
-_LEGAL = legal.passes(is_u55=False)  # It has the U85's partitioner.
+_LEGAL = legal.passes(is_u55=False)  # It has the U85's partitioner, but takes 1-D pools.
 CORE_PASSES: dict[str, dict[str, Any]] = _LEGAL | {
+    "core.split_pools": _LEGAL["core.split_pools"]
+    | {"when": [one for one in _LEGAL["core.split_pools"]["when"] if "1d" not in one]},
     "core.bound_masks": {"leak": 1e-7},  # Below what float32 resolves.
     "core.respell_operators": {"when": [*_LEGAL["core.respell_operators"]["when"], "log10"]},
     "core.fold_space_to_depth": {},

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import et_passkit
-from et_passkit.testing import Case, assert_pass
+from et_passkit.testing import Case, assert_pass, assert_quantizes_like_stock
 from support import lower_on_example, seeded
 
 pytestmark = pytest.mark.main_version
@@ -152,3 +152,10 @@ def test_layers_in_float_get_kernels_that_exist(is_quantized):
     edge.to_executorch()
     assert not re.search("aten::(linear|silu|hard)", " ".join(edge.report.firmware.kernels))
     assert edge.report.accuracy.sqnr_db > (30 if is_quantized else 100)
+
+
+@pytest.mark.parametrize("name", ["arm.guard_crops", "arm.guard_strided_rows"])
+def test_a_guard_costs_no_accuracy(name):
+    layers = lambda: nn.Sequential(nn.ZeroPad1d((-1, 2)), nn.Conv1d(4, 8, 8, 2, 4))  # noqa: E731
+    case = Case("", lambda m, x: m.a(x), (1, 4, 64), parts={"a": layers})
+    assert_quantizes_like_stock(name, *case.build(), target=M55)
