@@ -16,7 +16,7 @@ QNN_READY := .qnn/lib
 WITH_QNN := QNN_SDK_ROOT="$(QNN)" LD_LIBRARY_PATH="$(QNN)/lib/x86_64-linux-clang:$$LD_LIBRARY_PATH"
 endif
 
-.PHONY: demo test test-quick test-1.5.1 test-vgf lint bench setup
+.PHONY: demo test test-quick test-1.5.1 test-vgf lint docs bench setup
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
@@ -56,6 +56,13 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The site is build/site/index.html.
+docs: $(VENV)/ready
+	$(BIN)/python docs/generate.py
+	rm -rf build/pages && mkdir -p build/pages
+	tar -c *.md LICENSE docs/*.md docs/images {plugins,examples}/*/README.md | tar -x -C build/pages
+	$(BIN)/zensical build --strict --clean
 
 # make bench NAME=ethos_u ARGS="--models vit"
 bench: $(VENV)/ready $(QNN_READY)

@@ -59,6 +59,7 @@ def models(folder: Path | None) -> dict[str, Subject]:
     def signal(settings: dict[str, Any]) -> nn.Module:
         return nn.Sequential(nn.Conv1d(16, 16, 5, **settings), nn.ReLU(), nn.Conv1d(16, 8, 1))
 
+    torch.manual_seed(0)
     files = {file.name.casefold(): file for file in folder.rglob("*")} if folder else {}
     found: dict[str, Subject] = {}
     for name, file in tiny.FILES.items() if folder else ():
@@ -66,6 +67,10 @@ def models(folder: Path | None) -> dict[str, Subject]:
         found[name] = model, (torch.rand(model.input_shape),)
     found |= {name: zoo.build(partial(signal, own), (1, 16, 64)) for name, own in SIGNALS.items()}
     found |= {name: zoo.build(*zoo.QUICK[name]) for name in ZOO}
+    causal = nn.ZeroPad1d((8, 0)), nn.Conv1d(8, 8, 3, dilation=4), nn.ReLU(), nn.Conv1d(8, 8, 1)
+    found["causal_dilated_conv1d"] = nn.Sequential(*causal), (torch.randn(1, 8, 64),)
+    embedding = nn.Linear(32, 32), zoo.Apply(partial(nn.functional.normalize, dim=-1))
+    found["l2_normalised_embedding"] = nn.Sequential(*embedding), (torch.randn(1, 32),)
     found["shufflenet_stage"] = zoo.build(shufflenet_stage, (1, 24, 16, 16))
     return found | layers()
 

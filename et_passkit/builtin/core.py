@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,17 +27,24 @@ def _pass(name: str, summary: str, *after: str, folder: str = "passes", **fields
     )
 
 
-def _legalising(name: str, summary: str, traits: str, *after: str, **fields: Any) -> PassSpec:
-    """A pass that fires where a layer has the ``traits`` which its option ``when`` describes."""
+@dataclass(frozen=True)
+class _When:
+    """What a pass's option ``when`` may name."""
 
-    def check(when: Any) -> None:
+    traits: list[str]
+
+    def check(self, when: Any) -> None:
         texts = [when] if isinstance(when, str) else when
         if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
             raise PasskitError("Give a list of descriptions, each of traits.")
         for word in " ".join(canonical_names(texts)).split():
-            if word.removeprefix("!") not in traits.split():
-                raise unknown("It", "trait", word.removeprefix("!"), traits.split())
+            if word.removeprefix("!") not in self.traits:
+                raise unknown("It", "trait", word.removeprefix("!"), self.traits)
 
+
+def _legalising(name: str, summary: str, traits: str, *after: str, **fields: Any) -> PassSpec:
+    """A pass that fires where a layer has the ``traits`` which its option ``when`` describes."""
+    check = _When(traits.split()).check
     options = {"when": [""]} | fields.pop("options", {})
     return _pass(name, summary, *after, options=options, takes={"when": check}, **fields)
 

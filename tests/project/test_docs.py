@@ -1,20 +1,17 @@
 """The manual's examples run, its links lead somewhere, and its reference is true."""
 
-import dataclasses
+import ast
 import inspect
 import re
+import runpy
 
 import pytest
 
-import et_passkit
 from et_passkit import engine
-from et_passkit.contracts import hookspecs
-from et_passkit.planning.discovery import discover
 from support import ROOT
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [*MANUAL, *sorted(ROOT.glob("C*.md")), *sorted(ROOT.glob("[pe]*/*/README.md"))]
-REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
 def examples(page):
@@ -40,42 +37,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_lists_every_pass_as_it_is():
-    targets = [plugin for plugin in discover() if plugin.name != "core"]
-    plans = [
-        et_passkit.plan(f"{plugin.name}:{chip}")
-        for plugin in targets
-        for chip in ("", *plugin.target().chips)
-        if not chip.startswith("cortex-m")
-    ]
-    steps = [step for plan in plans for step in (*plan.steps, *plan.off)]
-    rows = []
-    for name, spec in sorted({step.name: step.spec for step in steps}.items()):
-        stages = dict.fromkeys(step.stage for step in steps if step.name == name)
-        on = [plan.context.target for plan in plans if name in {step.name for step in plan.steps}]
-        everywhere = [plan.context.target for plan in plans]
-        where = {t: t if on.count(t) == everywhere.count(t) else f"some {t} chips" for t in on}
-        options = ", ".join(f"`{option}`" for option in spec.options)
-        cells = (
-            f"`{name}`",
-            ", ".join(sorted(stages, key=list(hookspecs.STAGE_HOOKS).index)),
-            ", ".join(where.values()) or "none",
-            "yes" * spec.tunable,
-            options,
-            spec.summary,
-        )
-        rows.append(f"| {' | '.join(cells)} |")
-    listed = re.findall(r"^\| `\w+\.\w+` \|.*", REFERENCE, re.MULTILINE)
-    assert listed == rows, "The table should be:\n" + "\n".join(rows)
+@pytest.mark.main_version
+def test_the_generated_pages_are_up_to_date():
+    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    assert [name for name in pages if pages[name] != (ROOT / "docs" / name).read_text()] == []
 
 
-def test_the_reference_lists_every_hook_and_field():
-    sections = REFERENCE.partition("## Results")[0]
-    hooks = [name for name, item in vars(hookspecs).items() if hasattr(item, "et_passkit_spec")]
-    records = (et_passkit.PassSpec, et_passkit.Target, et_passkit.Context)
-    fields = [field.name for record in records for field in dataclasses.fields(record)]
-    assert len(hooks) == 6
-    assert re.findall(r"^\| `(\w+)` \|", sections, re.MULTILINE) == hooks + fields
+def test_troubleshooting_quotes_real_messages():
+    files = [*ROOT.glob("et_passkit/**/*.py"), *ROOT.glob("plugins/*/et_passkit_*/**/*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert quoted and [words for words in quoted if words not in texts] == []
 
 
 def signature(item):

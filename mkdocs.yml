@@ -1,0 +1,55 @@
+# For Zensical. `make docs` copies the pages with their folders, so their links work as plain files too.
+site_name: et-passkit
+docs_dir: build/pages
+site_dir: build/site
+use_directory_urls: false
+theme:
+  font: false
+  features: [navigation.sections, content.code.copy]
+markdown_extensions: [tables, pymdownx.superfences]
+nav:
+  - Start: README.md
+  - Tutorials:
+      - A classifier to firmware: docs/tutorial.md
+      - A chat model: docs/decoders.md
+      - A first plugin: docs/plugins.md
+  - How to:
+      - Lower and tune a model: docs/using.md
+      - Give it data: docs/data.md
+      - Measure accuracy: docs/accuracy.md
+      - Choose a quantizer: docs/quantization.md
+      - Mend what int8 harms: docs/int8.md
+      - Build firmware: docs/firmware.md
+      - Add a preset or a simulator: docs/parts.md
+      - Write a pass that sees data: docs/calibrated-passes.md
+      - Choose storage orders: docs/layout.md
+  - Concepts:
+      - Targets, passes and plans: docs/concepts.md
+      - Verification: docs/verification.md
+      - Layers that a chip lacks: docs/layers.md
+      - Glossary: docs/glossary.md
+  - Troubleshooting: docs/troubleshooting.md
+  - Backends:
+      - XNNPACK: docs/xnnpack.md
+      - Ethos-U: docs/ethos-u.md
+      - Cortex-M: docs/cortex-m.md
+      - VGF: docs/vgf.md
+      - Qualcomm: docs/qualcomm.md
+      - OpenVINO: plugins/openvino/README.md
+      - Samsung: plugins/samsung/README.md
+  - Reference:
+      - Commands: docs/commands.md
+      - Python API: docs/api.md
+      - docs/reference.md
+      - docs/engine.md
+      - docs/benchmarks.md
+      - docs/compatibility.md
+      - CHANGELOG.md
+  - The project:
+      - docs/architecture.md
+      - docs/internals.md
+      - CONTRIBUTING.md
+      - Arm's plugin: plugins/arm/README.md
+      - Qualcomm's plugin: plugins/qualcomm/README.md
+      - Example of a backend: examples/backend/README.md
+      - Examples of parts: examples/extensions/README.md
