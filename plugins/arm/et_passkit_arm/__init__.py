@@ -28,7 +28,7 @@ def declare_target(context: Context) -> Target:
     )
     if cores.is_cortex_m(context):
         settings: dict[str, Any] = {"options": cores.OPTIONS, "check_options": cores.checked}
-        return replace(tosa, toolchain=f"{_AT}.cortex_m:CortexM", **settings)
+        return replace(tosa, toolchain=f"{_AT}.cortex_m:CortexM", missing=cores.missing, **settings)
     if context.chip == vgf.CHIP:
         return replace(tosa, toolchain=f"{_AT}.vgf:Vgf", missing=vgf.missing)
     if _is_plain_tosa(context):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ CORE_PASSES: dict[str, dict[str, Any]] = {
     # The kernels refuse these. The others are faster as they are.
     "core.split_pools": {"when": ["1d", "max dilated", "max adaptive"]},
     "core.split_resizes": {},
-    "core.expand_norms": {"when": ["!rms_norm"]},
+    "core.expand_norms": {"when": ["!rms_norm !instance_norm"]},
     "core.respell_operators": {"when": ["clip", "clamp_min", "clamp_max"]},
     "core.store_constants": {},
 }
@@ -59,6 +60,12 @@ def isa_of(context: Context) -> str:
 
 def has_checkouts(context: Context) -> bool:
     return CHECKOUTS.keys() <= context.options.keys()
+
+
+def missing() -> str | None:
+    if importlib.util.find_spec("tosa_serializer") is None:
+        return "Arm's TOSA tools are not installed. They come with et-passkit-arm[ethos-u]."
+    return None
 
 
 def checked(context: Context) -> dict[str, Any]:

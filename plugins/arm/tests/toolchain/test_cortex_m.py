@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -159,3 +160,9 @@ def test_a_guard_costs_no_accuracy(name):
     layers = lambda: nn.Sequential(nn.ZeroPad1d((-1, 2)), nn.Conv1d(4, 8, 8, 2, 4))  # noqa: E731
     case = Case("", lambda m, x: m.a(x), (1, 4, 64), parts={"a": layers})
     assert_quantizes_like_stock(name, *case.build(), target=M55)
+
+
+def test_without_the_tosa_tools_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tosa_serializer", None)
+    with pytest.raises(et_passkit.PasskitError, match=r"TOSA tools are not installed.*ethos-u"):
+        et_passkit.lower(nn.ReLU(), (torch.ones(2),), M55)
