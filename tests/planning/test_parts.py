@@ -28,18 +28,18 @@ def listed(target):
 
 
 @pytest.mark.parametrize(
-    ("target", "presets", "simulator", "cost_models"),
+    ("target", "presets", "simulators", "cost_models"),
     [
         (U55, "int8 a16w8 a8w4", "tosa", "vela operations"),
-        ("arm:cortex-m55", "int8", "reference-kernels", "operations"),
+        ("arm:cortex-m55", "int8", "reference-kernels qemu", "operations"),
         (HTP, "int8 a16w8 a16w8e8 a16w4 a8w4 w8 fp16", "emulator", "ddr operations"),
         ("xnnpack", "int8 dynamic-w8 dynamic-w4 embedding", "runtime", "time operations"),
     ],
 )
-def test_a_chip_lists_only_what_it_has(target, presets, simulator, cost_models):
+def test_a_chip_lists_only_what_it_has(target, presets, simulators, cost_models):
     found = listed(target)
     assert set(found["preset"]) == set(presets.split())
-    assert list(found["simulator"]) == [simulator]
+    assert list(found["simulator"]) == simulators.split()
     assert list(found["cost_model"]) == cost_models.split()
     assert found["reader"] == dict.fromkeys(
         "photographs tensors recordings text".split(), "et-passkit"
