@@ -139,7 +139,7 @@ def _described(name: str, item: Any) -> Iterator[str]:
 
 def _signature(name: str, item: Any) -> str:
     """With annotations as they are written."""
-    signature, words = inspect.signature(item), []
+    signature, words = inspect.signature(item), list[str]()
     for parameter in signature.parameters.values():
         if parameter.kind is parameter.KEYWORD_ONLY and not any(w[0] == "*" for w in words):
             words.append("*")

@@ -20,7 +20,7 @@ from et_passkit.reporting.deployment import Port, aligned
 from et_passkit.reporting.files import MARK
 
 MOST_MIB = 64
-"""A C compiler needs about a hundred times the array's size in memory."""
+"""A C compiler needs many times an array's size in memory."""
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("et_passkit.firmware"),
     trim_blocks=True,

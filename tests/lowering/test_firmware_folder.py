@@ -157,6 +157,28 @@ def test_the_api_feeds_codes_of_state_back_on_xnnpack(tmp_path):
     assert sizes["USES_HEAP"] and sizes["INPUT1_FED_BY_OUTPUT"] == 1
 
 
+def test_the_api_carries_a_cache_from_one_method_to_the_next(tmp_path):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("keys", torch.zeros(1, 2, 8, 4))
+            self.register_buffer("values", torch.zeros(1, 2, 8, 4))
+
+        def forward(self, x, positions):
+            self.keys[:, :, positions], self.values[:, :, positions] = x * 2, x + 1
+            mask = torch.arange(8) <= positions[:, None]
+            return functional.scaled_dot_product_attention(x, self.keys, self.values, mask)
+
+    model, steps = Layer(), {"prefill": torch.arange(3), "decode": torch.tensor([3])}
+    examples = {name: (torch.randn(1, 2, len(at), 4), at) for name, at in steps.items()}
+    models = dict.fromkeys(steps, model)
+    sizes = passing(
+        et_passkit.lower(models, examples, "core", enable=["core.cache_as_ports"]), tmp_path
+    )
+    assert sizes["DECODE_INPUT2_FED_BY_OUTPUT"] == 1
+    assert f"NET_STATE_BYTES {2 * model.keys.nbytes} " in (tmp_path / "net_api.h").read_text()
+
+
 # Nothing here runs a command stream. This stands in for the backend, to see what that is given.
 NO_NPU = """
 #include <cstdio>

@@ -49,13 +49,13 @@ def build_files(core: str, isa: str) -> dict[str, str]:
         "board": board,
         **dict(zip(("start", "end"), map(hex, _RAMS[board]), strict=True)),
     }
-    files = {name: source(name) for name in ("runtime.cmake", "register_kernel.h", "qemu_start.c")}
+    files = {name: source(name) for name in ("runtime.cmake", "register_kernel.h", "qemu-start.c")}
     return files | {"qemu.cmake": _Template(source("qemu.cmake")).substitute(fields)}
 
 
 def ethos_u_files(name: str) -> dict[str, str]:
     symbols = _Template(source("ethos_u.c")).substitute(name=name, NAME=name.upper())
-    files = {f"{name}_ethos_u.c": symbols, "no_npu.cpp": source("no_npu.cpp")}
+    files = {f"{name}_ethos_u.c": symbols, "no-npu.cpp": source("no-npu.cpp")}
     return build_files("55", "mve") | files
 
 

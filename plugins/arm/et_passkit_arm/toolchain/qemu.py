@@ -29,6 +29,7 @@ from et_passkit.engine import Program, inverse_permutation
 from et_passkit_arm.firmware import needs, runner
 from et_passkit_arm.planning import cores
 
+_FLAGS = "-semihosting -display none -nic none -icount shift=7".split()
 _NUMBERS = {schema.Int: int, schema.Double: float, schema.Bool: bool}
 
 
@@ -43,31 +44,11 @@ class Board:
         self.built = method.serialise()
         self.plans = self.built.executorch_program.execution_plan
         kernels = {_kernel(op) for plan in self.plans for op in plan.operators}
-        self._folder = tempfile.TemporaryDirectory()
-        folder = Path(self._folder.name)
-        runner.build(context, kernels, folder / "runner")
-        # Semihosting opens files by name. With our ends of pipes, either side sees the other end.
-        (taken, questions), (answers, given) = os.pipe(), os.pipe()
-        for name, end in (("questions", taken), ("answers", given)):
-            (folder / name).symlink_to(f"/dev/fd/{end}")
-        machine = ["-machine", needs.board_of(cores.core_of(context)), "-icount", "shift=7"]
-        with (folder / "log").open("wb") as log:
-            self._qemu = subprocess.Popen(
-                [
-                    "qemu-system-arm",
-                    *machine,
-                    *"-semihosting -display none -nic none -kernel runner".split(),
-                ],
-                **{"cwd": folder, "pass_fds": (taken, given)},  # type: ignore[call-overload]
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        os.close(taken)
-        os.close(given)
-        self._questions, self._answers = os.fdopen(questions, "wb"), os.fdopen(answers, "rb")
-        self._ask(struct.pack("<i", len(self.built.buffer)) + self.built.buffer)
-        self._numbers("i", 1)
+        with tempfile.TemporaryDirectory() as folder:  # A simulator's process ends without notice.
+            runner.build(context, kernels, Path(folder, "runner"))
+            self._start(Path(folder), needs.board_of(cores.core_of(context)))
+            self._ask(struct.pack("<i", len(self.built.buffer)) + self.built.buffer)
+            self._numbers("i", 1)
         for name, inputs in method.earlier:
             self.call(name, inputs)
 
@@ -87,7 +68,27 @@ class Board:
     def close(self) -> None:
         self._qemu.kill()
         self._qemu.wait()
-        self._folder.cleanup()
+        for file in (self._log, self._answers, self._questions):
+            with contextlib.suppress(BrokenPipeError):
+                file.close()
+
+    def _start(self, folder: Path, board: str) -> None:
+        # Semihosting opens files by name. Over pipes, each side notices when the other has ended.
+        (taken, questions), (answers, given) = os.pipe(), os.pipe()
+        for name, end in (("questions", taken), ("answers", given)):
+            (folder / name).symlink_to(f"/dev/fd/{end}")
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  close closes it.
+        self._qemu = subprocess.Popen(
+            ["qemu-system-arm", "-machine", board, *_FLAGS, "-kernel", "runner"],
+            cwd=folder,
+            pass_fds=(taken, given),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+        )
+        os.close(taken)
+        os.close(given)
+        self._questions, self._answers = os.fdopen(questions, "wb"), os.fdopen(answers, "rb")
 
     def _output(self, port: Any) -> Any:
         if not isinstance(port, schema.Tensor):
@@ -116,7 +117,8 @@ class Board:
 
     def _ended(self) -> PasskitError:
         self._qemu.wait()
-        lines = Path(self._folder.name, "log").read_text(errors="replace").splitlines()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
         said = next((line for line in lines if "warning:" not in line), "without a word")
         self.close()
         return PasskitError(f"QEMU ended: {said}")

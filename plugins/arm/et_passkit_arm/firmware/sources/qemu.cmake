@@ -11,4 +11,4 @@ set(CMAKE_EXE_LINKER_FLAGS_INIT
     "--specs=rdimon.specs -Wl,--gc-sections,-u,vectors,--section-start=.vectors=0 -Wl,-Ttext-segment=@start,--defsym=heap_end=@end")
 set(CMAKE_CROSSCOMPILING_EMULATOR
     qemu-system-arm -machine @board -semihosting -display none -nic none -kernel)
-set(STARTUP "${CMAKE_CURRENT_LIST_DIR}/qemu_start.c")
+set(STARTUP "${CMAKE_CURRENT_LIST_DIR}/qemu-start.c")
