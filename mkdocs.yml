@@ -37,12 +37,12 @@ nav:
       - Qualcomm: docs/qualcomm.md
       - OpenVINO: plugins/openvino/README.md
       - Samsung: plugins/samsung/README.md
+  - Measurements: docs/benchmarks.md
   - Reference:
       - Commands: docs/commands.md
       - Python API: docs/api.md
       - docs/reference.md
       - docs/engine.md
-      - docs/benchmarks.md
       - docs/compatibility.md
       - CHANGELOG.md
   - The project:
