@@ -39,7 +39,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "padded": (padded, zoo.IMAGE),
     "convnext": zoo.ZOO["convnext"],
     "shufflenet_stage": (shufflenet_stage, (1, 24, 16, 16)),
-    "vit": (partial(zoo.vit, blocks=1), zoo.IMAGE),
+    "vit": zoo.QUICK["vit"],
 }
 
 
@@ -76,6 +76,8 @@ def main() -> None:
     plan = partial(et_passkit.plan, TARGET, verify=False)
     on = {step.name for step in plan().steps}
     tunable = [s.name for s in et_passkit.plan("arm:ethos-u85-256").steps if s.spec.tunable]
+    offered = {step.name for step in catalog(TARGET).steps}
+    off = [one for one in tunable if one in offered - on]
     rows = []
     for name in arguments.models:
         with silenced():
@@ -84,8 +86,6 @@ def main() -> None:
                 (name, "defaults, beside stock", *ours.beside(Variant(name, plan(only=[]))))
             )
             if arguments.each:
-                offered = {step.name for step in catalog(TARGET).steps}
-                off = [one for one in tunable if one in offered - on]
                 for one in sorted(Variant(name, plan(enable=off)).changed - on):
                     rows.append((name, one, *Variant(name, plan(enable=[one])).beside(ours)))
     print(format_table(("model", "passes", "relative time", "dB"), rows))

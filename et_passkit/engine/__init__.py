@@ -1,5 +1,6 @@
 """What a pass is written with; see docs/engine.md. Importing this imports torch and ExecuTorch."""
 
+from et_passkit.engine.aliasing import is_only_for
 from et_passkit.engine.axes import inverse_permutation, normalize_axis, permutation_of, reduced_axes
 from et_passkit.engine.channels import Channelwise, Producer
 from et_passkit.engine.convolution import Convolution, float_weight
@@ -43,6 +44,7 @@ __all__ = [
     "float_weight",
     "input_qparams",
     "inverse_permutation",
+    "is_only_for",
     "is_pointwise",
     "is_static",
     "is_tensor",

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node, map_arg
 
 from et_passkit.engine import internals
 from et_passkit.engine.branches import bodies
-from et_passkit.engine.ops import arguments, is_tensor, op_name, operand, spelling, value
+from et_passkit.engine.ops import arguments, is_tensor, only_user, op_name, operand, spelling, value
 
 _VIEW_OR_COPY = frozenset({"reshape", "contiguous", "flatten", "to", "type_as"})
 _UNDECLARED_VIEWS = frozenset(
@@ -95,6 +95,11 @@ def bases(*nodes: Node) -> list[Node]:
         pending += [source for source in sources if source not in seen]
         seen.update(sources)
     return found
+
+
+def is_only_for(node: Node, user: Node) -> bool:
+    """Whether no one else would see ``user`` write to ``node``: it is no input, state or view."""
+    return node.op == "call_function" and not viewed(node) and only_user(node) is user
 
 
 def writes_to(nodes: Iterator[Node]) -> Iterator[Node]:

@@ -18,13 +18,12 @@ from et_passkit.engine import (
     float_weight,
     is_static,
     is_tensor,
-    only_user,
     op_name,
     require,
     shape,
     value,
 )
-from et_passkit.engine.aliasing import bases, written
+from et_passkit.engine.aliasing import is_only_for, written
 from et_passkit.engine.ops import spelling
 from et_passkit.passes.legalising import Legalising
 
@@ -211,16 +210,10 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
         respelled = _SPELLINGS[name](args, program)
         if respelled is None:
             return None
-        is_private = all(_is_only_for(target, node) for target in written(node))
+        is_private = all(is_only_for(target, node) for target in written(node))
         require(not written(node) or (name == "relu6" and is_private), "it works in place")
         return node, respelled
 
     def replace(self, match: tuple[Node, Spelling], edit: Editor) -> None:
         node, respelled = match
         edit.substitute(node, edit.emit(respelled, *arguments(node).values()), [node])
-
-
-def _is_only_for(target: Node, writer: Node) -> bool:
-    return (
-        target.op == "call_function" and bases(target) == [target] and only_user(target) is writer
-    )

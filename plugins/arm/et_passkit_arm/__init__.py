@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 from dataclasses import replace
 from typing import Any
 
 from et_passkit import Context, Part, PassSpec, Preset, Target, hookimpl
-from et_passkit_arm.planning import board, cores, legal, rules, vgf
+from et_passkit_arm.planning import board, cores, extras, legal, rules, vgf
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _PARTITIONERS = ["executorch.backends.arm.tosa.partitioner.TOSAPartitioner"]
@@ -28,13 +27,15 @@ def declare_target(context: Context) -> Target:
     )
     if cores.is_cortex_m(context):
         settings: dict[str, Any] = {"options": cores.OPTIONS, "check_options": cores.checked}
-        return replace(tosa, toolchain=f"{_AT}.cortex_m:CortexM", missing=cores.missing, **settings)
+        return replace(
+            tosa, toolchain=f"{_AT}.cortex_m:CortexM", missing=extras.missing_serializer, **settings
+        )
     if context.chip == vgf.CHIP:
-        return replace(tosa, toolchain=f"{_AT}.vgf:Vgf", missing=vgf.missing)
+        return replace(tosa, toolchain=f"{_AT}.vgf:Vgf", missing=extras.missing_converter)
     if _is_plain_tosa(context):
         return tosa
     own: dict[str, Any] = {"options": board.OPTIONS, "check_options": board.checked}
-    return replace(tosa, toolchain=f"{_AT}.ethos_u:EthosU", missing=_missing_vela, **own)
+    return replace(tosa, toolchain=f"{_AT}.ethos_u:EthosU", missing=extras.missing_vela, **own)
 
 
 @hookimpl
@@ -179,9 +180,3 @@ def _is_plain_tosa(context: Context) -> bool:
 def _is_other_tosa_backend(context: Context) -> bool:
     """What is fast on an Ethos-U is only more operators there."""
     return context.chip == vgf.CHIP or _is_plain_tosa(context)
-
-
-def _missing_vela() -> str | None:
-    if importlib.util.find_spec("ethosu") is None:
-        return "Vela is not installed. Install et-passkit-arm with its extra, [ethos-u]."
-    return None

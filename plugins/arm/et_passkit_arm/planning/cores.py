@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -62,12 +61,6 @@ def has_checkouts(context: Context) -> bool:
     return CHECKOUTS.keys() <= context.options.keys()
 
 
-def missing() -> str | None:
-    if importlib.util.find_spec("tosa_serializer") is None:
-        return "Arm's TOSA tools are not installed. They come with et-passkit-arm[ethos-u]."
-    return None
-
-
 def checked(context: Context) -> dict[str, Any]:
     best, options = BEST_ISA[core_of(context)], dict(context.options)
     if ISAS.index(isa_of(context)) > ISAS.index(best):
@@ -88,7 +81,7 @@ def guards(context: Context) -> list[PassSpec]:
     early = [name for name in CORE_PASSES if name != "core.contiguous_inside"]
 
     def guard(name: str, summary: str, **fields: Any) -> PassSpec:
-        factory = f"et_passkit_arm.passes.pre_quant.guard_padding:{name.title().replace('_', '')}"
+        factory = f"et_passkit_arm.passes.pre_quant.{name}:{name.title().replace('_', '')}"
         return PassSpec(f"arm.{name}", factory, summary=summary, after=early, **fields)
 
     return [

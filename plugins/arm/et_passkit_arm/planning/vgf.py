@@ -1,8 +1,7 @@
-"""What Arm's VGF needs installed, and the passes that help there. Nothing here imports torch."""
+"""The passes and presets that help on Arm's VGF. Nothing here imports torch."""
 
 from __future__ import annotations
 
-import importlib.util
 from dataclasses import replace
 from typing import Any
 
@@ -27,12 +26,3 @@ PRESETS = [
     for preset in (rules.INT8, *rules.PRESETS)
 ]
 SPEED_PASSES = {"arm.expand_layer_norm"}
-
-
-def missing() -> str | None:
-    if importlib.util.find_spec("model_converter") is None:
-        return (
-            "Arm's model converter is not installed. Install et-passkit-arm with its extra, [vgf], "
-            "into the environment that runs this."
-        )
-    return None

@@ -90,7 +90,8 @@ class EthosU(Tosa):
         return int.from_bytes(rest[16:20], "little")
 
     def build_needs(self, kernels: Sequence[str]) -> BuildNeeds:
-        names = {key.upper(): settings_of(self.context)[key] for key in SECTIONS}
+        settings = settings_of(self.context)
+        names = {key.upper(): settings[key] for key in SECTIONS}
         return BuildNeeds({**names, "FAST_SCRATCH_BYTES": self._fast_scratch})
 
     def firmware_files(self, name: str, firmware: Firmware) -> dict[str, str]:

@@ -41,6 +41,7 @@ def test_a_repeated_index_counts_each_time(target):
     [
         (lambda m, x: x.index_put((m.rows, m.rows), x[0, :1], True), True),
         (lambda m, x: x.index_put_((m.rows,), x[0] * 2, True) + 1, True),
+        (lambda m, x: torch.dropout(x, 0.5, False).index_put_((m.rows,), x[0] * 2, True), True),
         (lambda m, x: torch.ops.aten.index_put(x, [None, m.rows], x[:, :1], True), True),
         (lambda m, x: x.index_put((m.rows[1:3],), x[0]), False),
         (lambda m, x: x.index_put((x > 0,), x[0, 0], True), False),

@@ -164,5 +164,5 @@ def test_a_guard_costs_no_accuracy(name):
 
 def test_without_the_tosa_tools_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tosa_serializer", None)
-    with pytest.raises(et_passkit.PasskitError, match=r"TOSA tools are not installed.*ethos-u"):
+    with pytest.raises(et_passkit.PasskitError, match=r"TOSA serializer is not installed.*ethos-u"):
         et_passkit.lower(nn.ReLU(), (torch.ones(2),), M55)

@@ -11,8 +11,8 @@ from et_passkit.engine import (
     Program,
     Rewrite,
     arguments,
+    is_only_for,
     is_static,
-    only_user,
     require,
     shape,
     value,
@@ -40,19 +40,13 @@ class GuardAccumulation(Rewrite[Node]):
 
     def replace(self, node: Node, edit: Editor) -> None:
         args = arguments(node)
-        is_seen = only_user(args["input"]) is not node or not _is_fresh(args["input"])
+        is_seen = not is_only_for(args["input"], node)
         positions = edit.constant(torch.arange(value(node).numel()).view(shape(node)), "positions")
         places = edit.call(torch.ops.aten.index.Tensor, positions, args["indices"])
         total = edit.emit(_added, args["input"], places, args["values"])
         if node.target is torch.ops.aten.index_put_.default and is_seen:
             total = edit.call(torch.ops.aten.copy_.default, args["input"], total)
         edit.substitute(node, total)
-
-
-def _is_fresh(node: Node) -> bool:
-    """Whether it has memory of its own: it is no input, no state, no view and no write."""
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and not any(result.alias_info for result in schema.returns)
 
 
 def _added(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
