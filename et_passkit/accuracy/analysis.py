@@ -40,6 +40,8 @@ _HEALTHY_DB = 40.0
 _ROUNDING_DB = 30.0  # A sound backend may be this far from the fake-quantized graph.
 _APPROXIMATING_DB = 20.0  # And this far where it has integer tables for softmax and norms.
 _CHEAP_OPERATIONS = 2e10  # Some seconds on the slowest simulator.
+# Unasked, such a simulator stops after this much, if every batch is sound as far as it was run.
+_BRIEF_OPERATIONS, _SOUND_DB = 4e9, 20.0
 # Another simulator takes some seconds to load a model, and up to a gigabyte to hold it.
 _SLOW_SECONDS, _MOST_SIMULATORS = 10, 8
 
@@ -124,7 +126,10 @@ class Analysis:
         if model.is_random:
             self._simulate([])
             raise Unmeasurable("the model draws random numbers")
-        simulator, actual = self._simulate(compiled)
+        simulator, actual = self._simulate(compiled, () if is_stream else expected)
+        self.batches, expected, rewritten, compiled = (
+            run[: len(actual)] for run in (self.batches, expected, rewritten, compiled)
+        )
 
         tree = snapshots.model.call_spec.out_spec
         self._parts = parts = Joins(Program(snapshots.model)).parts(self.batches)
@@ -179,21 +184,37 @@ class Analysis:
             outputs.append(function(batch))
         return outputs
 
-    def _simulate(self, compiled: Outputs) -> tuple[Simulator, Outputs]:
+    def _simulate(self, compiled: Outputs, expected: Outputs = ()) -> tuple[Simulator, Outputs]:
+        """Given what is ``expected``, the outputs may be those of the first batches alone."""
         with self.snapshots.simulator() as simulator:
             if not simulator.is_simulated:
                 return simulator, compiled
-            if self._operations <= _CHEAP_OPERATIONS or simulator.ran_on == RUNTIME:
-                return simulator, self._run_on(simulator)
+            if simulator.ran_on == RUNTIME or self.is_asked:
+                return simulator, self._run_on(simulator, self.batches)
+            if self._operations <= _CHEAP_OPERATIONS:
+                return simulator, self._run_briefly(simulator, compiled, expected)
         return self.snapshots.simulator("the model is too large to simulate unasked"), compiled
 
-    def _run_on(self, simulator: Simulator) -> list[list[Any]]:
+    def _run_briefly(self, simulator: Simulator, compiled: Outputs, expected: Outputs) -> Outputs:
+        count = max(int(_BRIEF_OPERATIONS / max(self._operations, 1)), 1)
+        if count >= len(expected) or not self._is_sound(expected, compiled):
+            return self._run_on(simulator, self.batches)
+        first = self._run_on(simulator, self.batches[:count])
+        if self._is_sound(expected[:count], first):
+            return first
+        return [*first, *self._run_on(simulator, self.batches[count:])]
+
+    def _is_sound(self, expected: Outputs, found: Outputs) -> bool:
+        parts = Joins(Program(self.snapshots.model)).parts(self.batches[: len(found)])
+        return worst_db(expected, found, parts) >= _SOUND_DB
+
+    def _run_on(self, simulator: Simulator, batches: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """A simulator uses one core. If it is slow and keeps no state, others share the batches."""
         if self.feedback:
             return self._run(lambda inputs: simulator.run(inputs)[1], "the lowered program")
-        label, total, started = "Running the lowered program", len(self.batches), time.monotonic()
+        label, total, started = "Running the lowered program", len(batches), time.monotonic()
         self.progress(label, 0, total)
-        outputs = [simulator.run(self.batches[0])[1]]
+        outputs = [simulator.run(batches[0])[1]]
         is_slow = (time.monotonic() - started) * (total - 1) > _SLOW_SECONDS
         is_shared = is_slow and not Program(self.snapshots.compiled).mutated
         count = min(os.cpu_count() or 1, _MOST_SIMULATORS, total - 1) if is_shared else 1
@@ -202,7 +223,7 @@ class Analysis:
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
             others = [stack.enter_context(self.snapshots.simulator()) for _ in range(count - 1)]
             simulators = itertools.cycle([simulator, *(s for s in others if s.is_simulated)])
-            for _, found in threads.map(Simulator.run, simulators, self.batches[1:]):
+            for _, found in threads.map(Simulator.run, simulators, batches[1:]):
                 self.progress(label, len(outputs), total)
                 outputs.append(found)
         return outputs

@@ -183,6 +183,22 @@ def test_unasked_a_large_model_runs_once_and_only_where_that_is_quick(monkeypatc
     assert accuracy("arm:ethos-u55-128", min_sqnr_db=20).is_simulated
 
 
+def test_unasked_a_slow_simulator_stops_early_only_while_all_is_sound(monkeypatch):
+    monkeypatch.setattr(analysis, "_BRIEF_OPERATIONS", 0)
+    usual = batches(4, 4, 16)
+
+    def checked(calibration, target="arm:ethos-u55-128"):
+        plan = et_passkit.plan(target)
+        measure(classifier(), EXAMPLE, plan, quantizer="int8", calibration=calibration)
+        return plan.report.accuracy.batches
+
+    assert (checked(usual), checked(usual, "xnnpack")) == (1, 4)
+    # Together these are sound, since the loud ones count most. The first alone is not.
+    assert checked([usual[0], *((x * 100,) for (x,) in usual[1:])]) == 4
+    monkeypatch.setattr(analysis, "_SOUND_DB", 100)
+    assert checked(usual) == 4
+
+
 def test_no_verdict_stands_over_a_result_that_was_not_measured():
     model, plan = (
         nn.Sequential(nn.Linear(16, 4), nn.BatchNorm1d(4)).eval(),
