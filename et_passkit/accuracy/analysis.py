@@ -177,7 +177,7 @@ class Analysis:
         layers = rank_layers(self.snapshots.unfolded, self.batches, self.progress)
         return replace(accuracy, layers=layers)
 
-    def _run(self, function: Function, what: str) -> list[list[Any]]:
+    def _run(self, function: Function, what: str) -> Outputs:
         outputs, function = [], in_closed_loop(function, self.feedback)
         for done, batch in enumerate(self.batches):
             self.progress(f"Running {what}", done, len(self.batches))
@@ -208,7 +208,7 @@ class Analysis:
         parts = Joins(Program(self.snapshots.model)).parts(self.batches[: len(found)])
         return worst_db(expected, found, parts) >= _SOUND_DB
 
-    def _run_on(self, simulator: Simulator, batches: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    def _run_on(self, simulator: Simulator, batches: Sequence[Sequence[Any]]) -> Outputs:
         """A simulator uses one core. If it is slow and keeps no state, others share the batches."""
         if self.feedback:
             return self._run(lambda inputs: simulator.run(inputs)[1], "the lowered program")

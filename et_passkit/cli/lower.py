@@ -115,7 +115,7 @@ class Command:
         if path := self.outputs.plan:
             files[path] = plan_text(plan, path).encode()
         write_together(files)
-        return edge.report, notes, f"Wrote {' and '.join(map(str, self.outputs.paths))}"
+        return edge.report, notes, f"Wrote {', '.join(map(str, self.outputs.paths))}"
 
     def _checked_plan(self) -> Plan:
         """Everything that can be found wrong without torch."""
@@ -214,8 +214,9 @@ class _Narrator(Observer):
 
 def _summary(report: Report) -> str:
     result = f"{report.accuracy.sqnr_db:.1f} dB" if report.accuracy else "not measured"
+    rewrites = f"{report.rewrites} rewrite{'s' * (report.rewrites != 1)}"
     lines = [
-        f"{report.target}: {report.rewrites} rewrites, {report.verdict}; the result is {result}",
+        f"{report.target}: {rewrites}, {report.verdict}; the result is {result}",
         f"ours:  {report.cost}",
     ]
     ours, stock = report.cost, report.stock_cost

@@ -6,12 +6,16 @@ import importlib.util
 from functools import partial
 
 
-def _missing(module: str, tool: str, extra: str) -> str | None:
+def _missing(module: str, problem: str, extra: str) -> str | None:
     if importlib.util.find_spec(module):
         return None
-    return f"{tool} is not installed. Install et-passkit-arm with its extra, [{extra}]."
+    return f"{problem}. Install et-passkit-arm with its extra, [{extra}]."
 
 
-missing_vela = partial(_missing, "ethosu", "Vela", "ethos-u")
-missing_serializer = partial(_missing, "tosa_serializer", "Arm's TOSA serializer", "ethos-u")
-missing_converter = partial(_missing, "model_converter", "Arm's model converter", "vgf")
+missing_vela = partial(_missing, "ethosu", "Vela is not installed", "ethos-u")
+missing_serializer = partial(
+    _missing, "tosa_serializer", "Arm's TOSA serializer is not installed", "ethos-u"
+)
+missing_converter = partial(
+    _missing, "model_converter", "Arm's model converter is not installed", "vgf"
+)
