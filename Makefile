@@ -59,7 +59,7 @@ lint: $(VENV)/ready
 
 # The site is build/site/index.html.
 docs: $(VENV)/ready
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 	rm -rf build/pages && mkdir -p build/pages
 	tar -c *.md LICENSE docs/*.md docs/images {plugins,examples}/*/README.md | tar -x -C build/pages
 	$(BIN)/zensical build --strict --clean

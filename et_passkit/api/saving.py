@@ -21,7 +21,23 @@ _SETTINGS = ("verify", "on_failure", "reproducers", "observers", "audit")
 
 
 def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
-    """Write a plan, with the quantizer and the choices of its latest lowering, as TOML."""
+    """Write a plan, with the quantizer and the choices of its latest lowering, as TOML.
+
+    Keys:
+        format, version: What kind of file it is.
+        target, fallbacks, target_options: As for `plan`. Paths start from the file's folder.
+        passes, disable, options: As `plan`'s ``only``, ``disable`` and ``options``. Without
+            ``passes``, the defaults run.
+        quantizer, overrides, quantized_io, camera, simulator, cost_model: As for `lower`, where
+            what you give wins.
+        methods.NAME: The ``inputs`` and the number of ``weights`` that it was made for. Another
+            model is refused, unless you remove them. Its ``feedback``, as pairs.
+        methods.NAME.mix: The ``preset`` that ``auto`` chose, the ``layers`` that have another, and
+            ``weight_levels``. With ``holds_out``, every fourth calibration batch is left out, as in
+            the search.
+        data: The paths of the ``calibration`` data, their ``reader`` and ``reader_options``.
+        plugins: Their versions. Another version gives a warning.
+    """
     text = plan_text(plan, Path(path))
     with staged(Path(path)) as draft:
         draft.write_text(text, encoding="utf-8")

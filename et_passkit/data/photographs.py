@@ -36,6 +36,20 @@ class Photographs(Samples):
 
 
 class PhotographReader(Reader):
+    """For a model that takes one image of 1 or 3 channels, in either order of axes.
+
+    Each is turned as its EXIF says, scaled until it covers the image, and cropped about its centre.
+    Transparent pixels become white. Pixels of 16 bits and floats from 0 to 1 are scaled, and other
+    pixels of 32 bits are refused. Damaged and other files, HEIC among them, are skipped and named.
+    Of more than 1,000 photographs, every second, or third and so on, is taken.
+
+    Options:
+        mean, std: Applied to pixels from 0 to 1. An input of uint8 gets the pixels as they are.
+        preprocessing: ``timm:NAME`` or ``torchvision:WEIGHTS``, for that model's own resize, crop,
+            mean and std, at the example's size. It needs the library, and no weights.
+        classes: A text file with the classes in the model's order, one on each line.
+    """
+
     suffixes = ".avif .bmp .gif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
     options = MappingProxyType({"mean": 0.0, "std": 1.0, "preprocessing": None, "classes": None})
 

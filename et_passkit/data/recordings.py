@@ -22,7 +22,16 @@ _MOST_VALUES = 2**26  # A quarter of a gigabyte, or 70 minutes at 16 kHz.
 
 
 class RecordingReader(Reader):
-    """Each file is cut into windows of the model's length, in order. Silence fills the last."""
+    """Each file is cut into windows of the model's length, in order. Silence fills the last.
+
+    The model takes floats from -1 to 1, or int16: samples alone, a batch of them, or a batch with
+    one or two channels before or after them. Channels that it lacks are averaged. More than 70
+    minutes at 16 kHz are refused.
+
+    Options:
+        sample_rate: The model's. Without it, all files must have that rate.
+        classes: A text file with the classes in the model's order, one on each line.
+    """
 
     suffixes = (".flac", ".wav")
     options = MappingProxyType({"sample_rate": 0, "classes": None})

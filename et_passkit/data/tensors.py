@@ -31,7 +31,16 @@ class _Batches(list[Call]):
 
 
 class TensorReader(Reader):
-    """Integers for a float input become ``(value * scale - mean) / std``."""
+    """Samples may have any leading axes or none, and any float type. They are batched anew.
+
+    A ``.pt`` may hold tensors in lists and dictionaries, and is loaded without running pickled
+    code. For several inputs, name the arrays after the arguments of ``forward``, or save them in
+    that order.
+
+    Options:
+        key: For a model with one input, the name or the position of its array.
+        scale, mean, std: Integers for a float input become ``(value * scale - mean) / std``.
+    """
 
     suffixes = (".npy", ".npz", ".pt", ".pth")
     options = MappingProxyType(dict.fromkeys(("key", *_SCALING)))

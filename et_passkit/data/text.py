@@ -31,9 +31,22 @@ _BY_PLACE = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class TextReader(Reader):
-    """Each line that is not blank is one sample, padded or cut to the example's length.
+    """Each line of UTF-8 that is not blank is one sample, padded or cut to the example's length.
 
-    For a decoder with a cache, the lines are one running text, of which it gets ``tokens``.
+    Of more than 10,000, that many are taken at even steps. An input with ``mask``, ``type``,
+    ``segment`` or ``pos`` in its name gets the attention mask, the token types or the positions.
+    The others get the ids, the mask and the types, in that order.
+
+    For a decoder with a cache, the lines are one running text, and the labels are the tokens that
+    follow. It is cut into pieces of at most 256 tokens, each from position 0. A piece begins with a
+    prompt of 8 tokens and a step. Calibration takes the rest at once, and validation one token at a
+    time.
+
+    Options:
+        tokenizer: A name on Hugging Face, or a folder.
+        tokens: How many a decoder gets, in pieces at even steps through the text. The default is
+            2,048, or 256 where they go one at a time.
+        classes: A text file with the classes in the model's order, one on each line.
     """
 
     suffixes = (".txt",)

@@ -134,6 +134,7 @@ class Producer:
 
     @property
     def nodes(self) -> list[Node]:
+        """The old operators, as a region for `Editor.substitute`."""
         return [layer.node for layer in self.layers]
 
     def erase(self, edit: Editor) -> None:

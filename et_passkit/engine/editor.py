@@ -41,7 +41,11 @@ class Permissions:
 
 
 class Editor:
-    """Adds nodes just before one node, and credits them to that node's source line."""
+    """Adds nodes just before one node, and credits them to that node's source line.
+
+    New nodes get fake tensors, and that node's debug handle. Weights that nothing reads any more
+    are dropped when the pass ends.
+    """
 
     def __init__(
         self,
@@ -65,6 +69,11 @@ class Editor:
         The function gets a tensor for each node in ``operands``, and other values as they are.
         Real tensors that it is given or closes over become weights. It must not change its operands
         in place, or branch on a dynamic size.
+
+        In an ATen graph this records what ``torch.export`` would, so ``linear`` stays whole for the
+        quantizer. In an edge graph it records functional Core ATen, as ``to_edge`` would, and keeps
+        the operators in `PassSpec.emits` whole. It adds no q/dq: call `requantize` between
+        operators.
         """
         operands = internals.pytree.tree_map_only(torch.Tensor, self.constant, operands)
         traced = tracing.trace(
@@ -139,6 +148,7 @@ class Editor:
         return node
 
     def permute(self, node: Node, dims: Sequence[int]) -> Node:
+        """Reorder a tensor's axes."""
         return self.call(aten.permute.default, node, list(dims))
 
     def strided_like(self, node: Node, other: Node) -> Node:
@@ -196,6 +206,7 @@ class Editor:
         return self.call(ops.dequantize_per_tensor.default, codes, *qparams.arguments, **cast)
 
     def annotate(self, node: Node, key: str, annotation: Any) -> None:
+        """Set a key of ``node.meta``."""
         node.meta[key] = annotation
 
     def replace(self, old: Node, new: Node) -> None:

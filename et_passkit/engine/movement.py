@@ -54,18 +54,24 @@ class Blocks:
 
     @property
     def in_torch_order(self) -> bool:
+        """Whether the channels are in the order of ``pixel_unshuffle``."""
         return self.order == tuple(range(len(self.order)))
 
 
 @dataclass(frozen=True)
 class Movement:
-    """The ``nodes``, in graph order, that make ``result`` from the elements of ``source`` alone."""
+    """The ``nodes``, in graph order, that make ``result`` from the elements of ``source`` alone.
+
+    Views, permutes, slices and ``cat``s are recognised by running them on a tensor of its own
+    positions, so no spelling has to be listed.
+    """
 
     source: Node
     nodes: tuple[Node, ...]
 
     @property
     def result(self) -> Node:
+        """The last node."""
         return self.nodes[-1]
 
     @property

@@ -165,6 +165,7 @@ def users(node: Node) -> list[Node]:
 
 
 def only_user(node: Node) -> Node | None:
+    """The one user, or None."""
     found = users(node)
     return found[0] if len(found) == 1 else None
 
@@ -182,6 +183,7 @@ def value(node: Node) -> Any:
 
 
 def is_tensor(argument: object) -> bool:
+    """Whether an argument is a node that gives a tensor."""
     return isinstance(argument, Node) and isinstance(value(argument), torch.Tensor)
 
 

@@ -49,11 +49,13 @@ class Program:
 
     @property
     def graph(self) -> Graph:
+        """The root graph."""
         return self.module.graph
 
     @functools.cached_property
     def is_edge(self) -> bool:
         # The program of a delegate has edge operators under an ATen verifier.
+        """Whether it is in the edge dialect."""
         if self.scope == "delegate" or (self.exported and self.exported.dialect == "EDGE"):
             return True
         targets = (t for module in self.modules() for t in internals.called_targets(module.graph))
@@ -61,6 +63,7 @@ class Program:
 
     @property
     def is_quantized(self) -> bool:
+        """Whether it has a dequantize."""
         return bool(self.find({"dequantize", "torchao.dequantize_affine"}))
 
     def modules(self) -> list[GraphModule]:
@@ -72,6 +75,7 @@ class Program:
         return node.graph is not self.graph
 
     def nodes(self) -> Iterator[Node]:
+        """Those of the root graph, and of its branches and loops."""
         return (node for module in self.modules() for node in module.graph.nodes)
 
     def find(self, names: Collection[str]) -> list[Node]:
@@ -107,6 +111,7 @@ class Program:
         return state[name] if name in state else self.exported.constants[name]
 
     def user_inputs(self) -> list[Node]:
+        """The placeholders that are not weights."""
         placeholders = self.graph.find_nodes(op="placeholder")
         return [node for node in placeholders if self.state_name(node) is None]
 
@@ -179,6 +184,7 @@ class Program:
         return [spec.target if spec.kind in _MUTATIONS else None for spec in specs]
 
     def outputs(self) -> list[Any]:
+        """What the root graph returns, flat."""
         return internals.pytree.tree_leaves(self.graph.output_node().args[0])
 
     def user_outputs(self) -> list[Any]:

@@ -24,6 +24,7 @@ class QuantParams:
 
     @property
     def arguments(self) -> tuple[Any, ...]:
+        """The fields as a tuple."""
         return astuple(self)
 
 

@@ -53,6 +53,7 @@ class Draft:
         return Editor(self.program, node, self._mode, self._permissions)
 
     def remark(self, node: Node, text: str) -> None:
+        """Add a remark to the report, at the node's source line."""
         self.remarks.append(Remark(node.name, written_as(node), text, locate(node)))
 
     @functools.cached_property
@@ -91,6 +92,7 @@ class Rewrite(GraphPass, Generic[Match]):
         """Build the replacement. ``edit`` adds nodes just before the anchor."""
 
     def run(self, draft: Draft) -> None:
+        """Match, check and replace until nothing matches. A subclass need not override this."""
         for _ in range(_MOST_SWEEPS):
             draft.remarks.clear()
             if not self._sweep(draft):

@@ -18,6 +18,7 @@ def same_size(first: Any, second: Any) -> bool:
 
 
 def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two shapes are equal for every input."""
     return len(first) == len(second) and all(map(same_size, first, second))
 
 
@@ -27,6 +28,7 @@ def expression(size: Any) -> sympy.Expr:
 
 
 def is_static(*sizes: Any) -> bool:
+    """Whether no size is dynamic."""
     return all(isinstance(size, int) or expression(size).is_number for size in sizes)
 
 

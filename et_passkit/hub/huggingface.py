@@ -17,7 +17,20 @@ _USUAL_CONTEXT, _USUAL_LENGTH = 1024, 128
 
 
 class HuggingFace(Loader):
-    """A decoder gets a cache of ``context`` tokens. An encoder takes that many at once."""
+    """A decoder gets a cache of ``context`` tokens. An encoder takes that many at once.
+
+    No code that comes with a model is run.
+
+    Models:
+        A decoder: ``forward(tokens, positions)`` gives the next token's logits. It reads only the
+            first position. For a target without dynamic shapes it takes one token at a time. The
+            default ``context`` is 1,024, or the model's limit.
+        An encoder of text: It takes ids and a mask, by default of 128 tokens. It gives its head's
+            logits, or else the last hidden states.
+        An encoder of images: It takes pixels, and gives the same.
+        Whisper: ``encode(spectrogram)`` gives the keys and values that ``decode(tokens, positions,
+            *those)`` takes.
+    """
 
     options = MappingProxyType({"context": 0})
 

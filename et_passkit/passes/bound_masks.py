@@ -76,6 +76,9 @@ class BoundMasks(Rewrite[Masks]):
 
     Attributes:
         expands_attention: False for a backend that runs a whole attention in float.
+
+    A row that is wholly hidden gives zeros under a boolean or -inf, where a plain softmax would
+    give NaN. Under a finite mask it gives equal weights, as before.
     """
 
     leak: float = 1e-3

@@ -41,6 +41,12 @@ class ExpandNorms(Legalising[Expansion]):
     instance_norm(x)             ->  d * rsqrt(mean(d * d) + eps), where d = x - mean(x)
     rms_norm(x)                  ->  x * rsqrt(mean(x * x) + eps)
     x / clamp_min(norm(x), eps)  ->  x * rsqrt(clamp(sum(x * x), min=eps ** 2))
+
+    Traits:
+        instance_norm, rms_norm, normalize, cosine_similarity: It is that operator.
+        tracked: An instance norm has running statistics.
+        3d: It has three spatial axes.
+        bare: It divides by ``x.norm(...)``, with no floor under that.
     """
 
     anchors = ("instance_norm", "rms_norm", "div", "cosine_similarity")

@@ -19,6 +19,13 @@ class ExplicitPadding(Legalising[Convolution]):
 
     Attributes:
         max_stride: A longer stride is a ``long_stride``.
+
+    Traits:
+        1d, 2d, 3d: It has so many spatial axes.
+        padded: It has any padding.
+        named: The padding is given as a word.
+        asymmetric: The padding differs between two sides.
+        long_stride: A stride is above ``max_stride``.
     """
 
     max_stride: int | None = None

@@ -18,6 +18,11 @@ class FlattenConv3D(Legalising[Convolution]):
     """The planes that a 3-D kernel spans become channels of a 2-D one.
 
     conv3d(x, w)  ->  conv2d(cat([x[:, :, k:] for k in depth of w], 1), with a plane a batch)
+
+    Traits:
+        wide: Its kernel or its stride exceeds 1 on the last axis.
+        dilated_depth: It is dilated on the first axis.
+        depthwise: Each output channel reads one input channel.
     """
 
     anchors = ("convolution",)

@@ -194,6 +194,14 @@ class RespellOperators(Legalising[tuple[Node, Spelling]]):
     relu6(x)            ->  hardtanh(x, 0, 6)
     repeat_interleave   ->  a cat of the rows with themselves, reshaped
     ~booleans           ->  logical_not(booleans)
+
+    Traits:
+        log2, log10, log_sigmoid, softplus, mish, clamp_min, clamp_max, clip: It is that operator.
+        expand_as, reshape_as, narrow, mt, swapaxes, swapdims, max, min, addcmul: Likewise.
+        threshold, square, trunc, round, stack, addmm, bitwise_not, relu6, prelu: Likewise.
+        repeat_interleave: Likewise.
+        jumping: A threshold differs from the value that it gives.
+        4d: The result has rank 4.
     """
 
     anchors = tuple({_SYNONYMS.get(name, name): None for name in _SPELLINGS})

@@ -23,6 +23,12 @@ class SlicePadding(Legalising[tuple[Node, str, list[int]]]):
     """Padding that copies the input's own edges needs no operator of its own.
 
     pad(x, (1, 1), "circular")  ->  cat([x[..., -1:], x, x[..., :1]], -1)
+
+    Traits:
+        reflect, replicate, circular: It has that mode.
+        1d, 2d, 3d: It pads so many axes.
+        unbatched: It has no batch axis.
+        cropping: An amount is negative.
     """
 
     anchors = ("pad", *_MODES)

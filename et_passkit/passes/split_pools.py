@@ -37,6 +37,22 @@ class SplitPools(Legalising[tuple[Pool, list[Step]]]):
         max_stride: A longer stride is a ``long_stride``, and none is emitted in a max pool.
         max_kernel: Likewise a ``long_kernel``.
         max_taps: The longest kernel of a convolution.
+
+    Traits:
+        average, max, adaptive: It is that kind of pool.
+        1d, 2d, 3d: It has so many spatial axes.
+        padded, dilated, strided: It is so on some axis.
+        unbatched: It has no batch axis.
+        batched: Its batch is above one.
+        of_an_input: It reads an input of the model.
+        global: It has one window.
+        overhanging: ``ceil_mode`` adds a last window.
+        uneven: No stride describes its adaptive windows.
+        tiling: Its stride equals its kernel on some axis.
+        even_tiles: It tiles all axes without padding, and its kernels are even and above 2.
+        long_stride, long_kernel: It is above ``max_stride``, or ``max_kernel``.
+        wide_edges: Its kernel is above 8, and the windows at the edge have a divisor of their own.
+        divisor: It has a ``divisor_override``.
     """
 
     max_stride: int | None = None

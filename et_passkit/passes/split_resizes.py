@@ -72,6 +72,16 @@ class SplitResizes(Legalising[tuple[Node, list[Step]]]):
     nearest                    ->  slices, interleaved
     linear or cubic, by 2, 3…  ->  a depthwise convolution for each phase, interleaved
     any other                  ->  a linear layer
+
+    Traits:
+        nearest, nearest_exact, linear, cubic, antialiased: It has that mode.
+        1d, 2d, 3d: It has so many spatial axes.
+        batched: Its batch is above one.
+        aligned: It has ``align_corners``.
+        fractional: A factor is not whole.
+        inexact: A factor gives no whole size.
+        by_2_4_8: All axes grow by the same one of these factors.
+        shrinking: An axis gets shorter.
     """
 
     anchors = tuple(_MODES)

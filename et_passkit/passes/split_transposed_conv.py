@@ -30,6 +30,13 @@ class SplitTransposedConv(Legalising[Convolution]):
     """The outputs at one offset within the stride, a phase, are an ordinary convolution.
 
     conv_transpose(x, w, stride=s)  ->  crop(depth_to_space(conv(x, w[phase::s] reversed)))
+
+    Traits:
+        1d, 2d, 3d: It has so many spatial axes.
+        grouped, depthwise, dilated, strided: It is that kind of convolution.
+        by_1_or_2: All its strides are 1, or all are 2.
+        overcropped: Its padding is as wide as its kernel.
+        lopsided: Its padding differs between axes.
     """
 
     anchors = ("convolution",)

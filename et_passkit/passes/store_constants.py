@@ -39,6 +39,10 @@ class StoreConstants(Legalising[list[Node]]):
 
     A quantizer may leave such a value without a scale. Worse, it puts a copy behind each slice, so
     that an assignment to part of a mask, or of a weight's clone, no longer reaches it.
+
+    Traits:
+        integers: A value on the way is int64.
+        assigned: A part of it is written in place.
     """
 
     anchors = _FACTORIES | {"clone"}

@@ -43,6 +43,9 @@ class UnrollRecurrent(Legalising[Node]):
     """A quantizer that sees a recurrent layer as one operator gives its insides no scales.
 
     lstm(x, (h, c))  ->  linear(x) for all steps at once, then linear(h) and the gates for each
+
+    Traits:
+        cell: It is a single step, such as an ``LSTMCell``.
     """
 
     anchors = (*_CELLS, *_SINGLE)

@@ -71,6 +71,9 @@ class CalibrateMasks(CalibratedPass[Seen]):
     """Make the masks that ``core.bound_masks`` marked as shallow as the data allow.
 
     softmax(s + (1 - keep) * -1e9)  ->  softmax(s + (1 - keep) * -30)
+
+    The depth is 1.25 times the widest row of scores, plus ln(512 * keys). Once quantized, a row
+    that such a mask hides wholly attends to all keys by their scores.
     """
 
     keeps_meaning = False  # A score that is higher than any in the data can show through.

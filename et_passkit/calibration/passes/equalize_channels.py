@@ -60,6 +60,10 @@ class EqualizeChannels(CalibratedPass[tuple[Ranges, _Powers | None]]):
 
     That holds for ReLU, pools, sums and gates. A hardswish or a SiLU is ``x * gate(x)``, and its
     gate reads ``x`` through a depthwise layer that restores the scale.
+
+    A gate costs cycles, so it is added only where it takes away noise of 0.3% of the outputs'
+    power. No scale passes through ReLU6 or GELU. The scales minimise the noise at the outputs,
+    which the gradients predict.
     """
 
     def match(self, program: Program, calibration: Calibration) -> Seen:

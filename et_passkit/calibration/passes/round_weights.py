@@ -17,7 +17,13 @@ _MOST_BATCHES = 64
 
 
 class RoundWeights(CalibratedPass[Gram | None]):
-    """Let the weights not yet rounded make up for each error. Plain int8 stays the vendor's own."""
+    """Let the weights not yet rounded make up for each error. Plain int8 stays the vendor's own.
+
+    The method is GPTQ's, on the first 64 batches. It covers linear layers and 1-D and 2-D
+    convolutions, with up to 8,192 inputs to an output and 2 GiB of statistics in all. Where weights
+    have groups, it takes the loudest inputs first, lets each token count the same, and picks each
+    group's scale again by what its errors cost.
+    """
 
     def learns_from(self, batch: int) -> bool:
         return batch < _MOST_BATCHES

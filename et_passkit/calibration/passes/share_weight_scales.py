@@ -53,6 +53,10 @@ class ShareWeightScales(CalibratedPass[_Noises]):
 
     Attributes:
         max_rows: With more pixels or tokens than this, the chip does not wait for the weights.
+
+    A layer of at least 4,096 weights gets one scale if the noise of its result rises by at most a
+    tenth. All such layers together may cost the outputs 0.5 dB; beyond that, the worse half is
+    dropped until they do not. A quantizer of the user's own is left as it is.
     """
 
     max_rows: int

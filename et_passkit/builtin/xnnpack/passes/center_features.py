@@ -47,6 +47,10 @@ class CenterFeatures(CalibratedPass[_Rows]):
     """A token has one scale, and GPT-2 has a few features that are always huge. They would set it.
 
     linear(x, w, b)  ->  linear(x - center, w, b + w @ center)
+
+    The center is each feature's median. The pass fires where the usual feature would keep less than
+    17 dB, and the step at least halves. It is undone only if the SQNR falls by over 3 dB, since
+    that of such logits is mostly of their common offset.
     """
 
     keeps_meaning = False  # Inputs far smaller than the center lose digits.

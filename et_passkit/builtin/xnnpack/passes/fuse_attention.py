@@ -79,6 +79,14 @@ class FuseAttention(Rewrite[Cached]):
 
     The kernel needs no mask where the positions are consecutive and the mask is causal. Any other
     mask is given to it, cut after the last slot that it shows.
+
+    Spellings:
+        The writes: One to each of two float32 buffers, by indexing, ``index_copy_`` or a copy into
+            a slice. The heads may lie before the slots or after them.
+        Grouped heads: Any reshapes and repeats, or ``enable_gqa``.
+        The attention: ``scaled_dot_product_attention`` over all slots; or a product, a scale, one
+            mask, a softmax and a product.
+        The mask: Booleans or floats that all heads share.
     """
 
     anchors = (ATTENTION, "matmul")

@@ -1,0 +1,1 @@
+"""The manual. `generate` writes its reference."""
