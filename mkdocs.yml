@@ -11,18 +11,25 @@ nav:
   - Start: README.md
   - Tutorials:
       - A classifier to firmware: docs/tutorial.md
-      - A chat model: docs/decoders.md
-      - A first plugin: docs/plugins.md
-  - How to:
-      - Lower and tune a model: docs/using.md
-      - Give it data: docs/data.md
-      - Measure accuracy: docs/accuracy.md
-      - Choose a quantizer: docs/quantization.md
-      - Mend what int8 harms: docs/int8.md
-      - Build firmware: docs/firmware.md
-      - Add a preset or a simulator: docs/parts.md
-      - Write a pass that sees data: docs/calibrated-passes.md
-      - Choose storage orders: docs/layout.md
+      - A chat model for a phone: docs/chat.md
+      - A first plugin: docs/first-plugin.md
+  - Deploy a model:
+      - docs/using.md
+      - docs/data.md
+      - docs/accuracy.md
+      - docs/quantization.md
+      - docs/int8.md
+      - docs/tuning.md
+      - docs/firmware.md
+      - docs/decoders.md
+      - docs/own-flow.md
+  - Ship a plugin:
+      - docs/plugins.md
+      - docs/calibrated-passes.md
+      - docs/backend.md
+      - docs/parts.md
+      - docs/layout.md
+      - docs/internals.md
   - Concepts:
       - Targets, passes and plans: docs/concepts.md
       - Verification: docs/verification.md
@@ -41,13 +48,14 @@ nav:
   - Reference:
       - Commands: docs/commands.md
       - Python API: docs/api.md
-      - docs/reference.md
       - docs/engine.md
+      - docs/passes.md
+      - docs/reference.md
       - docs/compatibility.md
       - CHANGELOG.md
   - The project:
       - docs/architecture.md
-      - docs/internals.md
+      - docs/wrapped.md
       - CONTRIBUTING.md
       - Arm's plugin: plugins/arm/README.md
       - Qualcomm's plugin: plugins/qualcomm/README.md

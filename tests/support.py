@@ -216,3 +216,18 @@ def run_forked(*arguments, cwd=".", sites=(), succeeds=True):
         printed = [file.seek(0) or file.read() for file in files]
     assert (process.exitcode == 0) == succeeds and "Traceback" not in printed[1], printed
     return subprocess.CompletedProcess(arguments, process.exitcode, *printed)
+
+
+def save_tokenizer(folder, special=(), **settings):
+    """A token for each byte."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *special]
+    plain = Tokenizer(models.BPE({text: k for k, text in enumerate(alphabet)}, []))
+    plain.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    plain.decoder = decoders.ByteLevel()
+    named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=plain, **named, **settings)
+    tokenizer.save_pretrained(folder)
+    return tokenizer

@@ -7,27 +7,13 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import et_passkit
 from et_passkit import PasskitError
 from et_passkit.hub.generating import Generator
-from support import run_forked, tiny_decoder
+from support import run_forked, save_tokenizer, tiny_decoder
 
 TEXT = "the quick brown fox jumps over the lazy dog"
-
-
-def save_tokenizer(folder, special=()):
-    """A token for each byte."""
-    alphabet = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *special]
-    plain = Tokenizer(models.BPE({text: k for k, text in enumerate(alphabet)}, []))
-    plain.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    plain.decoder = decoders.ByteLevel()
-    named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
-    (
-        tokenizer := transformers.PreTrainedTokenizerFast(tokenizer_object=plain, **named)
-    ).save_pretrained(folder)
-    return tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,17 @@
 """The manual's examples run, its links lead somewhere, and its reference is true."""
 
 import ast
-import inspect
 import re
-import runpy
 
 import pytest
 
+import et_passkit
+from docs import generate
 from et_passkit import engine
 from support import ROOT
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN_HERE = [page for page in MANUAL if page.name != "chat.md"]  # See test_tutorial.py.
 PAGES = [*MANUAL, *sorted(ROOT.glob("C*.md")), *sorted(ROOT.glob("[pe]*/*/README.md"))]
 
 
@@ -19,7 +20,7 @@ def examples(page):
 
 
 @pytest.mark.main_version
-@pytest.mark.parametrize("page", filter(examples, MANUAL), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", filter(examples, RUN_HERE), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "manual"}
@@ -29,17 +30,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
 @pytest.mark.main_version
 def test_the_generated_pages_are_up_to_date():
-    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    pages = generate.pages()
     assert [name for name in pages if pages[name] != (ROOT / "docs" / name).read_text()] == []
 
 
@@ -51,27 +53,22 @@ def test_troubleshooting_quotes_real_messages():
     assert quoted and [words for words in quoted if words not in texts] == []
 
 
-def signature(item):
-    """As the reference writes it: no annotations, no self, and no brackets for a plain value."""
-    if not callable(item) or item is engine.Refusal:
-        return ""
-    found = inspect.signature(item)
-    kept = (p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self")
-    return str(inspect.Signature(list(kept)))
-
-
-def test_the_engine_reference_has_every_name_with_its_signature():
+def test_every_name_of_the_engine_is_explained():
     page = (ROOT / "docs/engine.md").read_text()
-    expected = set()
-    for name in engine.__all__:
-        expected.add(name + signature(item := getattr(engine, name)))
-        for member in vars(item) if inspect.isclass(item) else ():
-            is_field = member in inspect.get_annotations(item)
-            if not member.startswith("_") and not is_field and f"{name}.{member}" != "Rewrite.run":
-                expected.add(f"{name}.{member}{signature(getattr(item, member))}")
-    assert set(re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)) == expected
+    assert set(re.findall(r"^### (.*)", page, re.MULTILINE)) == set(engine.__all__)
+    assert not re.findall(r"(.* -> .*)\n```\n\n(?:```py\n\w+\.|#)", page)
+
+
+def test_every_trait_is_explained():
+    page, plan = (ROOT / "docs/passes.md").read_text(), et_passkit.plan("core")
+    specs = [step.spec for step in (*plan.steps, *plan.off) if "when" in step.spec.takes]
+    assert specs
+    for spec in specs:
+        table = page.partition(f"### {spec.name}\n")[2].partition("| Traits |")[2].split("\n\n")[0]
+        names = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|.*?\|", table, re.MULTILINE)))
+        assert sorted(names) == sorted(spec.takes["when"].__self__.traits)
 
 
 def test_the_pass_that_is_explained_is_the_one_that_new_plugin_writes():
     template = (ROOT / "et_passkit/cli/plugin_template/fuse_silu.py.in").read_text()
-    assert template.partition("\n\n")[2] in examples(ROOT / "docs/plugins.md")
+    assert template.partition("\n\n")[2] in examples(ROOT / "docs/first-plugin.md")
