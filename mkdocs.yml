@@ -9,6 +9,8 @@ theme:
 markdown_extensions: [tables, pymdownx.superfences]
 nav:
   - Start: README.md
+  - Troubleshooting: docs/troubleshooting.md
+  - Measurements: docs/benchmarks.md
   - Tutorials:
       - A classifier to firmware: docs/tutorial.md
       - A chat model for a phone: docs/chat.md
@@ -35,7 +37,6 @@ nav:
       - Verification: docs/verification.md
       - Layers that a chip lacks: docs/layers.md
       - Glossary: docs/glossary.md
-  - Troubleshooting: docs/troubleshooting.md
   - Backends:
       - XNNPACK: docs/xnnpack.md
       - Ethos-U: docs/ethos-u.md
@@ -44,7 +45,6 @@ nav:
       - Qualcomm: docs/qualcomm.md
       - OpenVINO: plugins/openvino/README.md
       - Samsung: plugins/samsung/README.md
-  - Measurements: docs/benchmarks.md
   - Reference:
       - Commands: docs/commands.md
       - Python API: docs/api.md
