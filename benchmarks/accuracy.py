@@ -13,7 +13,7 @@ import transformers
 
 import et_passkit
 from benchmarks import zoo
-from benchmarks.timing import run_parts
+from benchmarks.timing import lowering_seconds, run_parts
 from et_passkit.cli.terminal import silenced
 from et_passkit.reporting.tables import format_table
 
@@ -24,12 +24,8 @@ _PREDICATES = ("rounds every value.", "was late again.", "keeps nothing in memor
 
 def _timed(model: Any, inputs: Any, target: str, **options: Any) -> tuple[Any, float, float]:
     """The accuracy, and the seconds before and after its measurement began."""
-    plan, marks = et_passkit.plan(target), [time.perf_counter()]
-    with silenced():
-        et_passkit.measure(
-            model, inputs, plan, progress=lambda *_: marks.append(time.perf_counter()), **options
-        )
-    return plan.report.accuracy, marks[1] - marks[0], time.perf_counter() - marks[1]
+    (edge, _), *seconds = lowering_seconds(et_passkit.measure, model, inputs, target, **options)
+    return edge.report.accuracy, seconds[0], seconds[1]
 
 
 def check() -> None:

@@ -6,7 +6,6 @@ make bench NAME=lowering_time ARGS="--targets xnnpack openvino"
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from torch import nn
 
 import et_passkit
-from et_passkit.cli.terminal import silenced
+from benchmarks.timing import lowering_seconds
 from et_passkit.reporting.tables import format_table
 
 TARGETS = "xnnpack arm:ethos-u55-128 arm:cortex-m55 arm:vgf qualcomm:sm8650 openvino".split()
@@ -47,22 +46,15 @@ class Seconds:
 def timed(model: nn.Module, sizes: tuple[int, ...], target: str, **options: Any) -> Seconds:
     """The time does not depend on what the inputs show, so they are noise."""
     torch.manual_seed(0)
-    batches, marks = [(torch.randn(sizes),) for _ in range(_BATCHES)], list[float]()
-
-    def mark(label: str, *_: int) -> None:
-        if label == "Running the float model":
-            marks.append(time.perf_counter())
-
-    options |= {"quantizer": "int8", "calibration": batches, "progress": mark}
-    started = time.perf_counter()
-    with silenced():
-        records = et_passkit.measure(model, batches[0], target, **options)[0].report.passes
-    ended = time.perf_counter()
+    batches = [(torch.randn(sizes),) for _ in range(_BATCHES)]
+    options |= {"quantizer": "int8", "calibration": batches}
+    edge, before, check = lowering_seconds(et_passkit.lower, model, batches[0], target, **options)
+    records = edge.report.passes
     return Seconds(
-        ended - started,
+        before + check,
         sum(record.seconds for record in records),
         sum(record.verify_seconds for record in records),
-        ended - min(marks, default=ended),
+        check,
     )
 
 

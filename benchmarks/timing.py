@@ -13,6 +13,7 @@ from executorch.exir import to_edge
 from torch.export import ExportedProgram
 
 from benchmarks import zoo
+from et_passkit.cli.terminal import silenced
 from et_passkit.engine import Program, forks
 
 
@@ -23,6 +24,24 @@ def run_parts(*parts: Callable[[], None]) -> None:
     parser.add_argument("--parts", nargs="+", choices=named, default=list(named))
     for name in parser.parse_args().parts:
         named[name]()
+
+
+def lowering_seconds(
+    lower: Callable[..., Any], *args: Any, **options: Any
+) -> tuple[Any, float, float]:
+    """What ``lower`` returns, and the seconds before and after its check of accuracy began."""
+    marks = []
+
+    def mark(label: str, *_: int) -> None:
+        if label == "Running the float model":
+            marks.append(time.perf_counter())
+
+    started = time.perf_counter()
+    with silenced():
+        result = lower(*args, progress=mark, **options)
+    ended = time.perf_counter()
+    checked = min(marks, default=ended)
+    return result, checked - started, ended - checked
 
 
 def milliseconds(

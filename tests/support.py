@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -193,6 +194,17 @@ def tiny_decoder(kind="llama", **changes):
     )
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def decoder_of_letters(**changes):
+    """With `save_tokenizer`'s tokens, it writes only letters."""
+    model = tiny_decoder(vocab_size=259, tie_word_embeddings=False, **changes)
+    model.lm_head.weight.data[:67] = model.lm_head.weight.data[93:] = 0
+    return model
+
+
+def code_blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def run_forked(*arguments, cwd=".", sites=(), succeeds=True):

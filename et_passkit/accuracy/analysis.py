@@ -101,6 +101,7 @@ class Analysis:
     scorer: Scorer = field(default_factory=Scorer)
     feedback: Feedback = field(default_factory=dict)
     suspect: Suspect | None = None
+    _is_stream: bool = False
     _operations: float = 0
     _parts: Mapping[int, Parts] = field(default_factory=dict)
     _nested: tuple[Sequence[Any], ...] = ()
@@ -108,10 +109,10 @@ class Analysis:
     def measure(self) -> Accuracy:
         """Raises `ToolError` if the program does not load or run."""
         snapshots = self.snapshots
-        is_stream = has_state(Program(snapshots.model), self.feedback)
+        self._is_stream = is_stream = has_state(Program(snapshots.model), self.feedback)
         if not self.is_asked:
             self._operations = operations(Eager(Program(snapshots.model)), self.batches[0])
-            count = max(int(_CHEAP_OPERATIONS / max(self._operations, 1)), 1)
+            count = self._batches_within(_CHEAP_OPERATIONS)
             self.batches = self.batches[:count] if is_stream else spread(self.batches, count)
         try:
             model = Eager(Program(snapshots.model))
@@ -121,18 +122,18 @@ class Analysis:
             if snapshots.unfolded:
                 compiled = self._run(Eager(Program(snapshots.compiled)), "the quantized model")
         except CannotRun as error:
-            self._simulate([])
+            self._simulate([], [])
             raise Unmeasurable(f"PyTorch cannot run the model: {error}") from error
         if model.is_random:
-            self._simulate([])
+            self._simulate([], [])
             raise Unmeasurable("the model draws random numbers")
-        simulator, actual = self._simulate(compiled, () if is_stream else expected)
+        self._parts = parts = Joins(Program(snapshots.model)).parts(self.batches)
+        simulator, actual = self._simulate(expected, compiled)
         self.batches, expected, rewritten, compiled = (
             run[: len(actual)] for run in (self.batches, expected, rewritten, compiled)
         )
 
         tree = snapshots.model.call_spec.out_spec
-        self._parts = parts = Joins(Program(snapshots.model)).parts(self.batches)
         outputs = figures.compare(expected, actual, tree, parts)
         nested = (
             [pytree.tree_unflatten(flat, tree) for flat in side] for side in (expected, actual)
@@ -184,29 +185,32 @@ class Analysis:
             outputs.append(function(batch))
         return outputs
 
-    def _simulate(self, compiled: Outputs, expected: Outputs = ()) -> tuple[Simulator, Outputs]:
-        """Given what is ``expected``, the outputs may be those of the first batches alone."""
+    def _simulate(self, expected: Outputs, compiled: Outputs) -> tuple[Simulator, Outputs]:
+        """Unasked, the outputs may be those of the first batches alone."""
         with self.snapshots.simulator() as simulator:
             if not simulator.is_simulated:
                 return simulator, compiled
             if simulator.ran_on == RUNTIME or self.is_asked:
                 return simulator, self._run_on(simulator, self.batches)
             if self._operations <= _CHEAP_OPERATIONS:
-                return simulator, self._run_briefly(simulator, compiled, expected)
+                return simulator, self._run_briefly(simulator, expected, compiled)
         return self.snapshots.simulator("the model is too large to simulate unasked"), compiled
 
-    def _run_briefly(self, simulator: Simulator, compiled: Outputs, expected: Outputs) -> Outputs:
-        count = max(int(_BRIEF_OPERATIONS / max(self._operations, 1)), 1)
-        if count >= len(expected) or not self._is_sound(expected, compiled):
+    def _run_briefly(self, simulator: Simulator, expected: Outputs, compiled: Outputs) -> Outputs:
+        """Stop early while all is sound. A stream runs to its end, since its error may grow."""
+
+        def is_sound(found: Outputs) -> bool:
+            return worst_db(expected[: len(found)], found, self._parts) >= _SOUND_DB
+
+        count = self._batches_within(_BRIEF_OPERATIONS)
+        if self._is_stream or count >= len(expected) or not is_sound(compiled):
             return self._run_on(simulator, self.batches)
-        first = self._run_on(simulator, self.batches[:count])
-        if self._is_sound(expected[:count], first):
+        if is_sound(first := self._run_on(simulator, self.batches[:count])):
             return first
         return [*first, *self._run_on(simulator, self.batches[count:])]
 
-    def _is_sound(self, expected: Outputs, found: Outputs) -> bool:
-        parts = Joins(Program(self.snapshots.model)).parts(self.batches[: len(found)])
-        return worst_db(expected, found, parts) >= _SOUND_DB
+    def _batches_within(self, operations: float) -> int:
+        return max(int(operations / max(self._operations, 1)), 1)
 
     def _run_on(self, simulator: Simulator, batches: Sequence[Sequence[Any]]) -> Outputs:
         """A simulator uses one core. If it is slow and keeps no state, others share the batches."""

@@ -54,8 +54,8 @@ class Program:
 
     @functools.cached_property
     def is_edge(self) -> bool:
-        # The program of a delegate has edge operators under an ATen verifier.
         """Whether it is in the edge dialect."""
+        # The program of a delegate has edge operators under an ATen verifier.
         if self.scope == "delegate" or (self.exported and self.exported.dialect == "EDGE"):
             return True
         targets = (t for module in self.modules() for t in internals.called_targets(module.graph))

@@ -26,7 +26,10 @@ _LOUD, _FEWEST_ROWS = 1000, 3  # Times the median power of the rows in a sequenc
 def compare(
     expected: Outputs, actual: Outputs, tree: Any = None, parts: Mapping[int, Parts] | None = None
 ) -> list[OutputAccuracy]:
-    """One entry for each tensor. ``tree`` is how the model nests them, and gives their names."""
+    """One entry for each tensor. ``tree`` is how the model nests them, and gives their names.
+
+    ``parts`` may go on past these batches.
+    """
     tree = tree or pytree.tree_structure(list(range(len(expected[0]))))
     found = []
     for path, k in pytree.tree_leaves_with_path(
@@ -101,7 +104,7 @@ def _with_parts(
 ) -> OutputAccuracy:
     """A part that is too quiet to show in the whole is judged by itself."""
     noises = [Noise() for _ in range(parts.count)]
-    for (expected, actual), owners in zip(pairs, parts.owners, strict=True):
+    for (expected, actual), owners in zip(pairs, parts.owners[: len(pairs)], strict=True):
         if not expected.shape == actual.shape == owners.shape:
             return whole
         for number, noise in enumerate(noises):

@@ -11,7 +11,7 @@ from PIL import Image
 import et_passkit
 from et_passkit import PasskitError
 from et_passkit.hub.generating import Generator
-from support import run_forked, save_tokenizer, tiny_decoder
+from support import decoder_of_letters, run_forked, save_tokenizer, tiny_decoder
 
 TEXT = "the quick brown fox jumps over the lazy dog"
 
@@ -20,11 +20,7 @@ TEXT = "the quick brown fox jumps over the lazy dog"
 def chat(tmp_path_factory):
     """A model that writes only letters, and its program in float."""
     folder = tmp_path_factory.mktemp("hub") / "Modèle one"
-    model, tokenizer = (
-        tiny_decoder(vocab_size=259, tie_word_embeddings=False),
-        save_tokenizer(folder),
-    )
-    model.lm_head.weight.data[:67] = model.lm_head.weight.data[93:] = 0
+    model, tokenizer = decoder_of_letters(), save_tokenizer(folder)
     model.save_pretrained(folder)
     done = run_forked(
         "lower", f"HF:{folder}", "-t", "xnnpack", "--context", 24, "-o", folder / "a.pte"

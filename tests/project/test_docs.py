@@ -8,23 +8,19 @@ import pytest
 import et_passkit
 from docs import generate
 from et_passkit import engine
-from support import ROOT
+from support import ROOT, code_blocks
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_HERE = [page for page in MANUAL if page.name != "chat.md"]  # See test_tutorial.py.
 PAGES = [*MANUAL, *sorted(ROOT.glob("C*.md")), *sorted(ROOT.glob("[pe]*/*/README.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
 @pytest.mark.main_version
-@pytest.mark.parametrize("page", filter(examples, RUN_HERE), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", filter(code_blocks, RUN_HERE), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "manual"}
-    exec(compile("\n".join(examples(page)), page.name, "exec"), scope)
+    exec(compile("\n".join(code_blocks(page)), page.name, "exec"), scope)
     assert len(scope) > 2
 
 
@@ -71,4 +67,4 @@ def test_every_trait_is_explained():
 
 def test_the_pass_that_is_explained_is_the_one_that_new_plugin_writes():
     template = (ROOT / "et_passkit/cli/plugin_template/fuse_silu.py.in").read_text()
-    assert template.partition("\n\n")[2] in examples(ROOT / "docs/first-plugin.md")
+    assert template.partition("\n\n")[2] in code_blocks(ROOT / "docs/first-plugin.md")

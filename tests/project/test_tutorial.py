@@ -1,7 +1,6 @@
 """The tutorials, as they are written. The first downloads resnet18's weights."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 from matplotlib import cbook
 from PIL import Image
 
-from support import ROOT, save_tokenizer, tiny_decoder
+from support import ROOT, code_blocks, decoder_of_letters, save_tokenizer
 
 
 def shell(command, folder):
@@ -21,8 +20,7 @@ def shell(command, folder):
 
 
 def blocks(language, name="tutorial"):
-    page = (ROOT / f"docs/{name}.md").read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    return code_blocks(ROOT / f"docs/{name}.md", language)
 
 
 @pytest.mark.main_version
@@ -50,9 +48,7 @@ def test_the_tutorial_ends_with_firmware_and_a_report(tmp_path):
 def test_the_chat_model_gives_one_answer_in_both_runners(tmp_path):
     """A tiny model that writes only letters lies in a folder of the real one's name."""
     folder = tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = tiny_decoder(vocab_size=259, tie_word_embeddings=False, max_position_embeddings=256)
-    model.lm_head.weight.data[:67] = model.lm_head.weight.data[93:] = 0
-    model.save_pretrained(folder)
+    decoder_of_letters(max_position_embeddings=256).save_pretrained(folder)
     save_tokenizer(folder, chat_template="Q: {{ messages[0].content }} A:")
     (tmp_path / "runner.py").write_text(*blocks("python", "chat"))
 

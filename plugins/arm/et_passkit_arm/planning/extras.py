@@ -9,7 +9,7 @@ from functools import partial
 def _missing(module: str, problem: str, extra: str) -> str | None:
     if importlib.util.find_spec(module):
         return None
-    return f"{problem}. Install et-passkit-arm with its extra, [{extra}]."
+    return f"{problem}. Install et-passkit-arm with its extra, [{extra}], into this environment."
 
 
 missing_vela = partial(_missing, "ethosu", "Vela is not installed", "ethos-u")
