@@ -199,6 +199,18 @@ def test_unasked_a_slow_simulator_stops_early_only_while_all_is_sound(monkeypatc
     assert checked(usual) == 4
 
 
+def test_a_joined_output_keeps_its_parts_when_the_simulator_stops_early(monkeypatch):
+    class Joined(nn.Linear):
+        def forward(self, x):
+            return torch.cat([super().forward(x), x], 1)
+
+    monkeypatch.setattr(analysis, "_BRIEF_OPERATIONS", 0)
+    data = {"quantizer": "int8", "calibration": batches(4, 4, 16)}
+    accuracy = lower(Joined(16, 4), EXAMPLE, "arm:ethos-u55-128", **data).report.accuracy
+    assert accuracy.batches == 1
+    assert [part.values for part in accuracy.outputs[0].parts] == [4 * 4, 4 * 16]
+
+
 def test_no_verdict_stands_over_a_result_that_was_not_measured():
     model, plan = (
         nn.Sequential(nn.Linear(16, 4), nn.BatchNorm1d(4)).eval(),
