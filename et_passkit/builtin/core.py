@@ -190,7 +190,7 @@ CONTIGUOUS_INSIDE = _pass(
     "contiguous_inside",
     "Store weights and inner values row-major, where a kernel needs that",
     "fold_batch_norm",
-    options={"spares": [], "delegates_copies": False},
+    options={"spares": [], "delegates_copies": False, "spares_quantized": False},
     scopes=["program"],
 )
 CALIBRATED = [

@@ -38,16 +38,19 @@ class ContiguousInside(GraphPass):
             graph in which no other reads one stays as it is.
         delegates_copies: The backend takes a ``to`` that changes the order, unless that reads a
             dequantize. Any other copy is a ``clone``, which stays on the CPU.
+        spares_quantized: The backend takes a quantized graph in any order, and leaves a float
+            one to the runtime's kernels.
     """
 
     spares: Sequence[str] = ()
     delegates_copies: bool = False
+    spares_quantized: bool = False
 
     def run(self, draft: Draft) -> None:
         program = draft.program
         strided = [node for node in program.graph.nodes if _is_strided(node)]
         misread = [u for node in strided for u in users(node) if not self._takes(u, node, program)]
-        if not misread:
+        if not misread or (self.spares_quantized and program.is_quantized):
             return
         readers = program.find({"as_strided", "sym_stride"})
         if len(program.modules()) > 1 or any(_is_strided(node.args[0]) for node in readers):

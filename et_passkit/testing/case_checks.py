@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 import torch
 from executorch.exir import EdgeProgramManager, to_edge
@@ -53,6 +54,8 @@ def check_case(case: Case, plans: list[Plan]) -> list[Finding]:
         if is_portable and not any(same_program(result, other) for other in compared):
             compared.append(result)
             fault = _fault(case, result.source, plan, _stated_error(plan))
+            if fault and given is aten and _is_mended_in_edge(case, result, plan):
+                continue
             if fault and not _fault(case, given.source, plan, 0):
                 found.append(("meaning kept", fault))
     return [(check, f"{finding}\non {case}") for check, finding in dict.fromkeys(found)]
@@ -104,6 +107,21 @@ def _fault(case: Case, program: ExportedProgram, plan: Plan, stated_error: float
     except Exception as error:
         return str(error) if isinstance(error, AssertionError) else describe(error)
     return None
+
+
+def _is_mended_in_edge(case: Case, program: Program, plan: Plan) -> bool:
+    """Whether only the runtime objects to a pre-quant result, and the edge passes mend that."""
+    if _fault(replace(case, on_runtime=False), program.source, plan, _stated_error(plan)):
+        return False
+    schedule = schedule_of(plan)
+    steps = [step for step in schedule.select(EDGE_STAGES, "program") if not step.spec.kernel]
+    try:
+        with ranges_kept(program.source):
+            edge = to_edge(program.source, compile_config=plan.compile_config())
+        shipped = Runner(schedule, Program(edge.exported_program()), None).run(steps)
+    except Exception:
+        return False
+    return not _fault(case, shipped.source, plan, _stated_error(plan))
 
 
 def _makes_its_own_claim(step: Step, program: Program) -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 
 from benchmarks.zoo import ZOO, Apply, build
 from et_passkit import Observer, PasskitError, measure, plan, tune
+from et_passkit.testing import assert_same_meaning
 from support import lower_on_example
 
 U55, U65, U85 = "arm:ethos-u55-128", "arm:ethos-u65-256", "arm:ethos-u85-256"
@@ -60,6 +61,19 @@ def test_an_overlapping_patch_embedding_reaches_the_npu():
     built = build(lambda: nn.Conv2d(3, 16, 7, 4, 3), (1, 3, 32, 48))
     assert measure(*built, U55, quantizer="int8", only=[])[1].delegates == 0
     cost, sqnr = lowered(*built, U55)
+    assert (cost.delegates, cost.cpu_operators) == (1, 0)
+    assert sqnr > 30
+
+
+@pytest.mark.main_version
+def test_a_channels_last_image_runs_in_float_and_stays_on_the_npu_in_int8():
+    model, (image,) = build(lambda: nn.Conv2d(3, 8, 3), (1, 3, 16, 8))
+    inputs = (image.contiguous(memory_format=torch.channels_last),)
+    chosen = plan(U55)
+    edge = lower_on_example(model, inputs, chosen)
+    assert "arm.pack_pixels" in [record.name for record in chosen.report.passes if record.changed]
+    assert_same_meaning(model, edge, inputs)
+    cost, sqnr = lowered(model, inputs, U55)
     assert (cost.delegates, cost.cpu_operators) == (1, 0)
     assert sqnr > 30
 
