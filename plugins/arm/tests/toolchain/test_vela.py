@@ -10,7 +10,7 @@ from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch import nn
 
 from benchmarks.zoo import ZOO, Apply, build
-from et_passkit import Observer, PasskitError, measure, plan, tune
+from et_passkit import Observer, PasskitError, PasskitWarning, measure, plan, tune
 from et_passkit.testing import assert_same_meaning
 from support import lower_on_example
 
@@ -70,7 +70,8 @@ def test_a_channels_last_image_runs_in_float_and_stays_on_the_npu_in_int8():
     model, (image,) = build(lambda: nn.Conv2d(3, 8, 3), (1, 3, 16, 8))
     inputs = (image.contiguous(memory_format=torch.channels_last),)
     chosen = plan(U55)
-    edge = lower_on_example(model, inputs, chosen)
+    with pytest.warns(PasskitWarning, match="stays on the CPU"):
+        edge = lower_on_example(model, inputs, chosen)
     assert "arm.pack_pixels" in [record.name for record in chosen.report.passes if record.changed]
     assert_same_meaning(model, edge, inputs)
     cost, sqnr = lowered(model, inputs, U55)
