@@ -38,8 +38,8 @@ class ContiguousInside(GraphPass):
             graph in which no other reads one stays as it is.
         delegates_copies: The backend takes a ``to`` that changes the order, unless that reads a
             dequantize. Any other copy is a ``clone``, which stays on the CPU.
-        spares_quantized: The backend takes a quantized graph in any order, and leaves a float
-            one to the runtime's kernels.
+        spares_quantized: The backend takes quantized operators in any order. A quantized graph
+            stays as it is, unless it leaves a permute in float, which the runtime would refuse.
     """
 
     spares: Sequence[str] = ()
@@ -50,7 +50,9 @@ class ContiguousInside(GraphPass):
         program = draft.program
         strided = [node for node in program.graph.nodes if _is_strided(node)]
         misread = [u for node in strided for u in users(node) if not self._takes(u, node, program)]
-        if not misread or (self.spares_quantized and program.is_quantized):
+        if self.spares_quantized and program.is_quantized:
+            misread = list(filter(_is_float_permute, misread))
+        if not misread:
             return
         readers = program.find({"as_strided", "sym_stride"})
         if len(program.modules()) > 1 or any(_is_strided(node.args[0]) for node in readers):
@@ -100,6 +102,10 @@ def _is_strided(node: object) -> bool:
     if not (isinstance(node, Node) and is_tensor(node)):
         return False
     return list(order := dim_order(value(node))) != sorted(order)
+
+
+def _is_float_permute(node: Node) -> bool:
+    return op_name(node) == "permute" and any(op_name(u) != "quantize" for u in users(node))
 
 
 def _stored(x: Tensor, order: torch.memory_format) -> Tensor:

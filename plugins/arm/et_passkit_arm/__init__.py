@@ -61,7 +61,7 @@ def use_core_passes(context: Context) -> dict[str, dict[str, Any]]:
     if _is_plain_tosa(context):
         return rules.CLEANUPS
     passes = rules.CLEANUPS | rules.SPEED_FOLDS | legal.passes(_has_u55_limits(context))
-    # A float model stays on the CPU, whose permute refuses a channels-last image.
+    # What is in float stays on the CPU, whose permute refuses a channels-last image.
     passes["core.contiguous_inside"] = {"spares_quantized": True}
     return passes | (rules.FOR_SLOW_WEIGHTS if board.memory_of(context).has_slow_weights else {})
 

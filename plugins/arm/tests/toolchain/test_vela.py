@@ -80,6 +80,18 @@ def test_a_channels_last_image_runs_in_float_and_stays_on_the_npu_in_int8():
 
 
 @pytest.mark.main_version
+def test_a_channels_last_image_runs_through_a_packed_layer_that_is_kept_in_float():
+    model, (image,) = build(
+        lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3)), (1, 3, 16, 8)
+    )
+    inputs = (image.contiguous(memory_format=torch.channels_last),)
+    report = lower_on_example(model, inputs, U55, quantizer="int8", overrides={"0": "float"}).report
+    assert "permute" in [remark.operator for remark in report.on_cpu]
+    assert "ExecuTorch runtime" in report.accuracy.ran_on
+    assert report.accuracy.outputs[0].sqnr_db > 30
+
+
+@pytest.mark.main_version
 @pytest.mark.parametrize(
     "reduce",
     [lambda y: (y - 1.5).relu().sum((2, 3)), lambda y: y.mean((2, 3))],
