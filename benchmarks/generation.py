@@ -13,8 +13,10 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from et_passkit.reporting.tables import format_table
 
 MODELS = {"smollm2": SMOLLM, "distilgpt2": "distilbert/distilgpt2"}
 _CONTEXT, _WINDOWS, _PROMPT, _STEPS, _ROUNDS = 256, 12, 128, 64, 3
+_TURNS = 5
 _SCORED = _CONTEXT // 2 + 1  # The first token that counts, as in llama.cpp.
 
 
@@ -66,6 +69,17 @@ def speeds(file: Path, tokens: list[int]) -> tuple[float, float, float]:
         rounds.append((_PROMPT / (prompted - started), _STEPS / (time.perf_counter() - prompted)))
     prefill, decode = map(max, zip(*rounds, strict=True))
     return prefill, decode, _megabytes("VmHWM") - before
+
+
+def speeds_in_turns(files: Collection[Path], tokens: list[int]) -> dict[Path, list[float]]:
+    """Medians. The routes take turns, so that a change in the machine's load meets them all."""
+    turns: dict[Path, list[tuple[float, float, float]]] = {file: [] for file in files}
+    for file in _TURNS * list(files):
+        if file.suffix == ".gguf":
+            turns[file].append(peers.llama_cpp_speeds(file, _PROMPT, _STEPS))
+        else:
+            turns[file].append(in_new_process(speeds, file, tokens))
+    return {file: list(map(median, zip(*own, strict=True))) for file, own in turns.items()}
 
 
 def _megabytes(kind: str) -> float:
@@ -119,15 +133,14 @@ def main() -> None:
 def _compare(key: str, model: Any, files: Any, windows: torch.Tensor, text: Path) -> None:
     logits = torch.cat([model(window[None]).logits[0, _SCORED - 1 : -1] for window in windows])
     (exact, likeliest), rows = _scored(logits, windows), []
+    paces = speeds_in_turns(files.values(), windows[0].tolist())
     for (bits, route), file in files.items():
         if route == "llama.cpp":
-            paces, agreement = peers.llama_cpp_speeds(file, _PROMPT, _STEPS), ""
-            perplexity = peers.llama_cpp_perplexity(file, text, _CONTEXT, _WINDOWS)
+            perplexity, agreement = peers.llama_cpp_perplexity(file, text, _CONTEXT, _WINDOWS), ""
         else:
-            paces = in_new_process(speeds, file, windows[0].tolist())
             perplexity, chosen = in_new_process(stepped, file, windows)
             agreement = f"{(chosen == likeliest).float().mean():.1%}"
-        figures = (f"{figure:,.0f}" for figure in (*paces, file.stat().st_size / 1e6))
+        figures = (f"{figure:,.0f}" for figure in (*paces[file], file.stat().st_size / 1e6))
         rows.append((str(bits), route, *figures, f"{perplexity:.2f}", agreement))
     heads = (
         "bits",
