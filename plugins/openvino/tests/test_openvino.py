@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import et_passkit
+from benchmarks.quantized import toolchain_of
 from et_passkit import engine
 from et_passkit.testing import Case, assert_conforms, assert_pass
 
@@ -95,7 +96,8 @@ def test_a_model_that_arrives_with_folded_weights_lowers():
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     model, inputs = WIDE.build()
-    observed = prepare_pt2e(torch.export.export(model, inputs).module(), stock_quantizer())
+    seven_bits = toolchain_of("openvino").quantizer()  # Stock's 8 saturate on a CPU without VNNI.
+    observed = prepare_pt2e(torch.export.export(model, inputs).module(), seven_bits)
     observed(*inputs)
     folded, name = torch.export.export(convert_pt2e(observed), inputs), "openvino.expand_dequantize"
     edge = et_passkit.lower(folded, inputs, "openvino")
