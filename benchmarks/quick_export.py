@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType
+from typing import Any
 from unittest import mock
 
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from torch import _ops
 from torch._export import utils
-from torch.fx import graph_module
+from torch.fx import GraphModule, graph_module
+from torchao.quantization.pt2e.utils import _get_aten_graph_module_for_pattern as _trace
 
 _LISTER = "_materialize_cpp_cia_ops"
+_PATTERNS: dict[tuple[Any, ...], GraphModule] = {}
 
 
 @functools.lru_cache(maxsize=64)
@@ -26,6 +31,15 @@ def _compiled(source: str, file: str, *_: object, **__: object) -> CodeType:
     module = _code_of(source)
     inner = (c.replace(co_filename=file) if type(c) is CodeType else c for c in module.co_consts)
     return module.replace(co_filename=file, co_consts=tuple(inner))
+
+
+def _traced_once(pattern: Any, *args: Any) -> GraphModule:
+    inputs, *flags = args
+    settings = (cell.cell_contents for cell in pattern.fn.__closure__)
+    key = pattern.fn.__code__, *settings, *(x.shape for x in inputs), *flags
+    if key not in _PATTERNS:
+        _PATTERNS[key] = _trace(pattern, *args)
+    return copy.deepcopy(_PATTERNS[key])  # The matcher edits it.
 
 
 @contextmanager
@@ -40,6 +54,8 @@ def quick_export() -> Iterator[None]:
             mock.patch.object(_ops, "Callable", typing.Callable),
             # Most of a backend's passes leave a graph as it was, and compile its code again.
             mock.patch.object(graph_module, "compile", _compiled, create=True),
+            # XNNPACK's quantizer traces the same twelve patterns of a batch norm for each model.
+            mock.patch.object(xnnpack_quantizer_utils, _trace.__name__, _traced_once),
         ):
             yield
     finally:
