@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
@@ -45,7 +45,7 @@ def build(context: Context, kernels: Collection[str], copy: Path) -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     (folder := cache / "et-passkit" / "qemu" / digest).mkdir(parents=True, exist_ok=True)
     settings += [f"-DKERNELS={';'.join(sorted(kernels))}", "-DCMAKE_TOOLCHAIN_FILE=qemu.cmake"]
-    settings.append(f"-DCMAKE_PROGRAM_PATH={sysconfig.get_path('scripts')}")  # For flatc.
+    settings.append(f"-DPYTHON={sys.executable}")
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for name in (name for name in files if not (folder / name).exists()):

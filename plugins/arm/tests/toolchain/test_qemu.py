@@ -2,9 +2,9 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -50,7 +50,8 @@ def assert_bit_exact(model, inputs, *args, calls=1, **options):
 def ctest(edge, folder, *settings):
     et_passkit.write_firmware(edge, folder)
     sources = [f"-D{name.upper()}={path}" for name, path in CHECKOUTS.items()]
-    sources.append(f"-DCMAKE_PROGRAM_PATH={Path(sys.executable).parent}")
+    (folder / "flatc").symlink_to(shutil.which("false"))  # Another package's must not be run.
+    sources += [f"-DPYTHON={sys.executable}", f"-DCMAKE_PROGRAM_PATH={folder}"]
     toolchain = "-DCMAKE_TOOLCHAIN_FILE=qemu.cmake"
     subprocess.run(["cmake", "-B", "build", toolchain, *sources, *settings], cwd=folder, check=True)
     subprocess.run(["cmake", "--build", "build", "-j2"], cwd=folder, check=True)

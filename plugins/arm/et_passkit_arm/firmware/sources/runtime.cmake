@@ -2,8 +2,8 @@
 #
 #   cmake -S . -B build -DCMAKE_TOOLCHAIN_FILE=qemu.cmake -DEXECUTORCH_SOURCE=... -DCMSIS_NN_SOURCE=...
 #
-# It needs the flatc of the package executorch on the PATH. For an Ethos-U, set ETHOS_U_DRIVER to
-# the target of Arm's core driver. Without that, the test only loads the program.
+# PYTHON, by default python3, must have the package executorch. For an Ethos-U, set ETHOS_U_DRIVER
+# to the target of Arm's core driver. Without that, the test only loads the program.
 if(NOT EXECUTORCH_SOURCE)
   if(CMAKE_CROSSCOMPILING)
     message(FATAL_ERROR "Set EXECUTORCH_SOURCE and CMSIS_NN_SOURCE to checkouts of the two.")
@@ -18,11 +18,16 @@ set(RUNTIME ${NAME}_runtime)
 file(MAKE_DIRECTORY "${MADE}/include")
 file(CREATE_LINK "${ET}" "${MADE}/include/executorch" SYMBOLIC)
 if("${ET}/schema/program.fbs" IS_NEWER_THAN "${MADE}/schema/executorch/schema/program_generated.h")
-  find_program(FLATC flatc REQUIRED)
+  # The flatc on the PATH may be that of tosa-tools, whose version the checkout's headers refuse.
+  find_program(PYTHON python3 REQUIRED)
   execute_process(
-    COMMAND "${FLATC}" --cpp --cpp-std c++11 --gen-mutable --scoped-enums
+    COMMAND "${PYTHON}" -c "from executorch.data.bin import flatc; flatc()"
+            --cpp --cpp-std c++11 --gen-mutable --scoped-enums
             -o "${MADE}/schema/executorch/schema" program.fbs scalar_type.fbs
-    WORKING_DIRECTORY "${ET}/schema" COMMAND_ERROR_IS_FATAL ANY)
+    WORKING_DIRECTORY "${ET}/schema" RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "ExecuTorch's flatc failed. Set PYTHON to an interpreter that has the package.")
+  endif()
 endif()
 
 file(GLOB core "${ET}/runtime/*/*.cpp" "${ET}/runtime/core/portable_type/*.cpp"
