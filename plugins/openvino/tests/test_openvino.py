@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn import functional
 
 import et_passkit
-from benchmarks.quantized import toolchain_of
 from et_passkit import engine
 from et_passkit.testing import Case, assert_conforms, assert_pass
 
@@ -96,8 +95,10 @@ def test_a_model_that_arrives_with_folded_weights_lowers():
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     model, inputs = WIDE.build()
-    seven_bits = toolchain_of("openvino").quantizer()  # Stock's 8 saturate on a CPU without VNNI.
-    observed = prepare_pt2e(torch.export.export(model, inputs).module(), seven_bits)
+    # Without VNNI, the products of neighbouring inputs are added in 16 bits. One alone always fits.
+    for layer in model.a[::2]:
+        layer.weight.data[:, ::2] = 0
+    observed = prepare_pt2e(torch.export.export(model, inputs).module(), stock_quantizer())
     observed(*inputs)
     folded, name = torch.export.export(convert_pt2e(observed), inputs), "openvino.expand_dequantize"
     edge = et_passkit.lower(folded, inputs, "openvino")
